@@ -1,0 +1,146 @@
+"""The syntax tree. Positions ride along, and equality ignores them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from hodsl.errors import Span
+
+REDUCERS = ("sum", "mean", "max", "min", "var", "std", "logsumexp", "count")
+
+
+@dataclass(frozen=True)
+class Node:
+    span: Span = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Name(Node):
+    """An index, or a bound number or tensor."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Number(Node):
+    value: int | float
+
+
+@dataclass(frozen=True)
+class Entry(Node):
+    name: str
+    indices: tuple[Name, ...]
+
+
+@dataclass(frozen=True)
+class Negation(Node):
+    value: Node
+
+
+@dataclass(frozen=True)
+class Binary(Node):
+    operator: str
+    left: Node
+    right: Node
+
+
+@dataclass(frozen=True)
+class Call(Node):
+    name: str
+    arguments: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Reduction(Node):
+    """`reducer` is one of REDUCERS, or "reduce" with the bound `function`."""
+
+    reducer: str
+    indices: tuple[Name, ...]
+    body: Node
+    function: Name | None = None
+
+
+@dataclass(frozen=True)
+class Softmax(Node):
+    indices: tuple[Name, ...]
+    body: Node
+
+
+@dataclass(frozen=True)
+class Conditional(Node):
+    value: Node
+    condition: Node
+    otherwise: Node | None = None
+
+
+@dataclass(frozen=True)
+class Comparison(Node):
+    operator: str
+    left: Node
+    right: Node
+
+
+@dataclass(frozen=True)
+class Logic(Node):
+    """`operator` is "and" or "or"."""
+
+    operator: str
+    left: Node
+    right: Node
+
+
+@dataclass(frozen=True)
+class Not(Node):
+    condition: Node
+
+
+@dataclass(frozen=True)
+class All(Node):
+    """The `all` of `on all`."""
+
+
+@dataclass(frozen=True)
+class Statement(Node):
+    target: Entry
+    value: Node
+    on: Node | None
+
+
+@dataclass(frozen=True)
+class Program:
+    statements: tuple[Statement, ...]
+    returns: tuple[Name, ...]  # empty without a `return`
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    match node:
+        case Entry():
+            return node.indices
+        case Negation(value=child) | Not(condition=child) | Reduction(body=child):
+            return (child,)
+        case Softmax():
+            return (*node.indices, node.body)
+        case Binary() | Comparison() | Logic():
+            return (node.left, node.right)
+        case Call():
+            return node.arguments
+        case Conditional():
+            return (node.value, node.condition, *([node.otherwise] if node.otherwise else []))
+    return ()
+
+
+def walk(node: Node) -> Iterator[Node]:
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending.extend(reversed(children(node)))
+
+
+def free_names(node: Node) -> set[str]:
+    """The indices and bare names in `node` that no reduction in it binds."""
+    if isinstance(node, Name):
+        return {node.text}
+    names = {name for child in children(node) for name in free_names(child)}
+    return names - {index.text for index in node.indices} if isinstance(node, Reduction) else names
