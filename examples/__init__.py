@@ -1,0 +1,1 @@
+"""Runnable examples. Start them from the repository root: python -m examples.quickstart"""
