@@ -130,12 +130,13 @@ def children(node: Node) -> tuple[Node, ...]:
     return ()
 
 
-def walk(node: Node) -> Iterator[Node]:
+def walk(node: Node, into_reductions: bool = True) -> Iterator[Node]:
     pending = [node]
     while pending:
         node = pending.pop()
         yield node
-        pending.extend(reversed(children(node)))
+        if into_reductions or not isinstance(node, Reduction):
+            pending.extend(reversed(children(node)))
 
 
 def free_names(node: Node) -> set[str]:

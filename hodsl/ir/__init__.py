@@ -1,0 +1,1 @@
+"""The intermediate representations: formulas over tuples, rules, and typed loops."""

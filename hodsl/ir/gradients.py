@@ -1,0 +1,204 @@
+"""The gradient of a loop is more loops: the same messages, grouped by each operand's tuples."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from hodsl.ir.formulas import GRAPH, TRUE, Entry, Index, Relation, Stored, fresh, rename, rename_stored
+from hodsl.ir.operators import OPERATORS
+from hodsl.ir.terms import (
+    Loop,
+    Messages,
+    Term,
+    cast,
+    concatenate,
+    const,
+    elementwise,
+    expand,
+    in_order,
+    reduce,
+    reshape,
+    rewriter,
+    select,
+    sliced,
+    total,
+)
+
+
+@dataclass(frozen=True)
+class Backward:
+    """Loops to run in order. They read the forward loop's operands and outputs, and the `incoming` gradients."""
+
+    incoming: dict[str, str]  # output -> the name of its gradient
+    loops: tuple[Loop, ...]
+    results: dict[str, str]  # operand -> the name of its gradient, unless that is 0
+
+
+@dataclass(frozen=True)
+class _Contribution:
+    """For each tuple of `scope`, `amount` is added to the gradient of `target`."""
+
+    target: Entry
+    scope: Stored
+    amount: Term
+
+
+def differentiable(term: Term) -> bool:
+    return term.dtype.is_floating_point and not (term.op == "reduce" and term.reducer == "peak")
+
+
+def backward(loop: Loop, outputs: Collection[str], operands: Collection[str]) -> Backward:
+    """The gradients of `operands`, given those of `outputs`."""
+    taken = {*loop.operands, *dict(loop.outputs)}
+
+    def unique(name: str) -> str:
+        name = next(new for new in itertools.accumulate(itertools.repeat("_"), initial=name) if new not in taken)
+        taken.add(name)
+        return name
+
+    incoming = {name: unique(f"d_{name}") for name, _ in loop.outputs if name in outputs}
+    contributions = _contributions(loop, incoming, operands)
+    row_values: dict[Term, str] = {}
+
+    def stored(term: Term) -> Term | None:
+        # The other groupings cannot reduce by these rows, and should not repeat a sum over features.
+        if term.free <= set(loop.rows.indices) and term.ops & costly:
+            if term not in row_values:
+                row_values[term] = unique(f"row_{len(row_values) + 1}")
+            return _load(row_values[term], loop.rows, term)
+        return None
+
+    by_relation: dict[Relation, list[_Contribution]] = defaultdict(list)
+    for part in contributions:
+        costly = {"reduce"} if part.scope is loop.rows else {"reduce", "total"}
+        by_relation[part.target.at.relation].append(replace(part, amount=rewriter(stored)(part.amount)))
+    loops = [Loop(loop.rows, tuple((name, term) for term, name in row_values.items()))]
+    results = {}
+    for parts in by_relation.values():
+        rows, sums = _gather(parts)
+        copies = {name: term.data.name for name, term in sums.items() if term.op == "load" and term.data.at is rows}
+        results |= {name: copies.get(name) or unique(f"d_{name}") for name in sums}
+        loops.append(Loop(rows, tuple((results[name], term) for name, term in sums.items() if name not in copies)))
+    return Backward(incoming, tuple(loop for loop in loops if loop.outputs), results)
+
+
+def with_statistics(loop: Loop) -> Loop:
+    """Adds as outputs the narrow reductions that the gradient needs, such as a softmax's total."""
+    incoming = {name: "" for name, term in loop.outputs if differentiable(term)}
+    amounts = [part.amount for part in _contributions(loop, incoming, loop.operands)]
+    needed = set(in_order(amounts, enter=lambda term: term.op != "reduce" or term not in loop.terms))
+    widest = max(2, *(term.size for _, term in loop.outputs))
+    narrow = [term for term in loop.terms if term.op == "reduce" and term in needed and term.size < widest]
+    name = loop.outputs[0][0]
+    # No rule can use a name with a space in it.
+    return Loop(loop.rows, loop.outputs + tuple((f"{name} {term.reducer}{n}", term) for n, term in enumerate(narrow)))
+
+
+def _load(name: str, rows: Stored, like: Term) -> Term:
+    return Term("load", (), like.shape, like.dtype, Entry(name, rows))
+
+
+def _contributions(loop: Loop, incoming: Mapping[str, str], operands: Collection[str]) -> list[_Contribution]:
+    active: set[Term] = set()
+    for term in loop.terms:
+        if differentiable(term) and (term.data.name in operands if term.op == "load" else active & set(term.args)):
+            active.add(term)
+    found: list[_Contribution] = []
+    of_reductions: dict[Term, list[Term]] = defaultdict(list)
+    saved = {term: _load(name, loop.rows, term) for name, term in loop.outputs if "reduce" in term.ops}
+    use_saved = rewriter(saved.get)
+
+    def propagate(seeds: list[tuple[Term, Term]], messages: Messages | None) -> None:
+        for leaf, amount in _reverse(seeds, active):
+            if leaf.op == "load":
+                found.append(_Contribution(leaf.data, messages.table if messages else loop.rows, use_saved(amount)))
+            else:
+                of_reductions[leaf].append(reduce("sum", messages, amount) if messages else amount)
+
+    propagate([(term, _load(incoming[name], loop.rows, term)) for name, term in loop.outputs if name in incoming], None)
+    for term in reversed(loop.terms):
+        if term in of_reductions:
+            amount, body = _sum(of_reductions[term]), term.args[0]
+            if term.reducer != "sum":
+                wins = elementwise("eq", body, term)
+                ties = reduce("sum", term.messages, cast(wins, term.dtype))
+                amount = select(wins, amount / elementwise("maximum", ties, 1))
+            propagate([(body, amount)], term.messages)
+    return found
+
+
+def _sum(terms: Iterable[Term]) -> Term:
+    return functools.reduce(operator.add, terms)
+
+
+def _reverse(seeds: list[tuple[Term, Term]], active: set[Term]) -> Iterable[tuple[Term, Term]]:
+    """Reverse-mode differentiation down to the loads and reductions."""
+    amounts: dict[Term, list[Term]] = defaultdict(list)
+    for term, amount in seeds:
+        amounts[term].append(amount)
+    for term in reversed(in_order((term for term, _ in seeds), enter=lambda term: term.op != "reduce")):
+        if term not in active or term not in amounts:
+            continue
+        amount = _sum(amounts[term])
+        if term.op in ("load", "reduce"):
+            yield term, amount
+            continue
+        for arg, part in zip(term.args, _derivative(term, amount)):
+            if part is not None and arg in active:
+                amounts[arg].append(total(part, arg.shape))
+
+
+def _derivative(term: Term, amount: Term) -> Iterable[Term | None]:
+    """A gradient for each argument, in the argument's shape or the term's."""
+    first = term.args[0]
+    match term.op:
+        case "reshape":
+            return [reshape(amount, first.shape)]
+        case "expand":
+            return [amount]
+        case "total":
+            return [expand(amount, first.shape)]
+        case "cat":
+            widths = [arg.shape[-1] for arg in term.args]
+            return [sliced(amount, *place) for place in zip(itertools.accumulate(widths, initial=0), widths)]
+        case "slice":
+            margins = term.data, first.shape[-1] - term.data - term.shape[-1]
+            before, after = ([expand(const(0, term.dtype), (width,))] if width else [] for width in margins)
+            return [concatenate([*before, amount, *after])]
+    derivative = OPERATORS[term.op].derivative
+    assert derivative
+    return derivative(amount, term, *term.args)
+
+
+def _gather(parts: list[_Contribution]) -> tuple[Stored, dict[str, Term]]:
+    """Sums the contributions to tensors that have the same tuples, in one naming of their indices."""
+    indices: list[Index] = []
+    for index in parts[0].target.at.indices:
+        indices.append(fresh(index, indices))
+    rows = Stored(parts[0].target.at.relation, tuple(indices))
+    amounts: dict[tuple[str, Messages | None], list[Term]] = defaultdict(list)
+    for part in parts:
+        names = dict(reversed(list(zip(part.target.at.indices, rows.indices))))
+        for index in part.scope.indices:
+            if index not in names and index != GRAPH:
+                names[index] = fresh(index, [*rows.indices, *names.values()])
+        by = rename_stored(part.target.at, names).indices
+        direct = part.target.at is part.scope and bool(rows.indices)
+        messages = None if direct else Messages(rename_stored(part.scope, names), by, TRUE)
+        amounts[part.target.name, messages].append(_renamed(part.amount, names))
+    sums: dict[str, list[Term]] = defaultdict(list)
+    for (name, messages), terms in amounts.items():
+        sums[name].append(reduce("sum", messages, _sum(terms)) if messages else _sum(terms))
+    return rows, {name: _sum(terms) for name, terms in sums.items()}
+
+
+def _renamed(amount: Term, names: Mapping[Index, Index]) -> Term:
+    def change(term: Term) -> Term | None:
+        if term.op == "load":
+            return replace(term, data=Entry(term.data.name, rename_stored(term.data.at, names)))
+        return replace(term, data=rename(term.data, names)) if term.op == "holds" else None
+
+    return rewriter(change)(amount)

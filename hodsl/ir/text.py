@@ -1,0 +1,105 @@
+"""Prints the rule IR in the notation of rules, for plans and errors."""
+
+from collections.abc import Callable, Iterable
+
+from hodsl.ir.formulas import (
+    GRAPH,
+    TRUE,
+    And,
+    Entry,
+    Exists,
+    Formula,
+    Index,
+    Join,
+    Not,
+    Or,
+    Order,
+    Relation,
+    Stored,
+    Test,
+)
+from hodsl.ir.logic import definition, opened
+from hodsl.ir.rules import ZERO, Apply, Const, Define, Expr, Holds, Invoke, Load, Reduce, Step
+
+Namer = Callable[[Relation], str]
+
+_INFIX = {"gt": (">", 0), "add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2), "power": ("**", 4)}
+
+
+def _unnamed(relation: Relation) -> str:
+    return "tuples" if isinstance(relation, Join) else relation.name
+
+
+def entry_text(name: str, indices: Iterable[Index]) -> str:
+    indices = list(indices)
+    return f"{name}[{','.join(index.name for index in indices if index != GRAPH)}]" if indices else name
+
+
+def formula_text(formula: Formula, namer: Namer = _unnamed, nested: bool = False) -> str:
+    match formula:
+        case Stored():
+            return "all" if definition(formula) is TRUE else entry_text(namer(formula.relation), formula.indices)
+        case Exists():
+            hidden, body = opened(formula, ())
+            return f"any_{hidden.name}({formula_text(body, namer)})"
+        case Order():
+            return f"{formula.left.name} {formula.operator} {formula.right.name}"
+        case Test(operator, left, right):
+            other = right.name if isinstance(right, Index) else str(right)
+            other = entry_text(right.name, right.at.indices) if isinstance(right, Entry) else other
+            return entry_text(left.name, left.at.indices) + ("" if operator == "true" else f" {operator} {other}")
+        case Not():
+            return f"not {formula_text(formula.atom, namer)}"
+    assert isinstance(formula, And | Or)
+    word, empty = (" and ", "all") if isinstance(formula, And) else (" or ", "none")
+    text = word.join(formula_text(part, namer, nested=True) for part in formula.parts)
+    return f"({text})" if nested and text else text or empty
+
+
+def _head(reducer: str, over: Iterable[Index]) -> str:
+    names = [index.name for index in over]
+    return f"{reducer}_{names[0]}" if len(names) == 1 else f"{reducer}_{{{','.join(names)}}}"
+
+
+def expression_text(expr: Expr, namer: Namer = _unnamed, tightness: int = -1) -> str:
+    def show(part: Expr, tightness: int = -1) -> str:
+        return expression_text(part, namer, tightness)
+
+    match expr:
+        case Const():
+            text, level = repr(expr.value), 5 if expr.value >= 0 else 3
+        case Load():
+            return entry_text(expr.name, expr.at.indices)
+        case Holds():
+            return formula_text(expr.formula, namer)
+        case Reduce(body=Const(1), reducer="sum" | "count"):
+            return f"{_head('count', expr.over)}({formula_text(expr.where, namer)})"
+        case Reduce():
+            return f"{_head(expr.reducer, expr.over)}({show(expr.body)})"
+        case Apply("guard", (condition, value, otherwise)):
+            rest = "" if otherwise is ZERO else f" else {show(otherwise)}"
+            text, level = f"{show(value, 0)} if {show(condition)}{rest}", -1
+        case Apply("float", (value,)):
+            return show(value, tightness)
+        case Apply("neg", (value,)):
+            text, level = f"-{show(value, 3)}", 3
+        case Apply(operator, (left, right)) if operator in _INFIX:
+            symbol, level = _INFIX[operator]
+            text = f"{show(left, level + (operator == 'power'))} {symbol} {show(right, level + 1)}"
+        case _:
+            assert isinstance(expr, Apply)
+            return f"{expr.operator}({', '.join(map(show, expr.arguments))})"
+    return f"({text})" if level < tightness else text
+
+
+def step_text(step: Step, namer: Namer = _unnamed) -> str:
+    if isinstance(step, Define):
+        value = expression_text(step.value, namer)
+    else:
+        assert isinstance(step, Invoke)
+        arguments = ", ".join(entry_text(name, (step.messages or step.rows).indices) for name in step.arguments)
+        value = f"{step.function}({arguments})"
+        if step.messages:
+            over = [index for index in step.messages.indices if index not in step.rows.indices]
+            value = f"{_head('reduce', over)}({step.function}, {arguments})"
+    return f"{entry_text(step.name, step.rows.indices)} = {value}"

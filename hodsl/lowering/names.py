@@ -1,0 +1,327 @@
+"""Resolves every name in a program: which tensor an entry reads, and which domain an index runs over."""
+
+import difflib
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hodsl.errors import HodslError, Span, error_at, one_line
+from hodsl.grammar import syntax
+from hodsl.grammar.syntax import (
+    All,
+    Binary,
+    Call,
+    Comparison,
+    Conditional,
+    Entry,
+    Name,
+    Negation,
+    Node,
+    Number,
+    Reduction,
+    Softmax,
+    Statement,
+    free_names,
+    walk,
+)
+from hodsl.ir.formulas import Index
+from hodsl.ir.operators import BUILT_INS
+
+Kind = Literal["function", "number", "tensor"]
+
+
+@dataclass(eq=False)
+class Tensor:
+    """An input, a bound tensor, or one assignment to a name."""
+
+    name: str  # unique in the program
+    written: str  # as the user wrote it
+    span: Span
+    domains: tuple[int, ...]
+    origin: Literal["input", "bound", "assigned"]
+
+
+@dataclass
+class Names:
+    """What each place in the text refers to."""
+
+    program: syntax.Program
+    tensors: dict[Span, Tensor] = field(default_factory=dict)
+    indices: dict[Span, Index] = field(default_factory=dict)
+    operands: list[Tensor] = field(default_factory=list)  # inputs and bound tensors, in order of first use
+    results: list[Tensor] = field(default_factory=list)
+    shared: frozenset[int] = frozenset()
+    taken: set[str] = field(default_factory=set)
+
+    def index(self, name: Name) -> Index:
+        return self.indices[name.span]
+
+
+def resolve(program: syntax.Program, bound: Mapping[str, Kind]) -> Names:
+    return _Resolver(program, bound).run()
+
+
+def unique_name(name: str, taken: set[str]) -> str:
+    numbered = (f"{name}_{n}" for n in itertools.count(2))
+    name = next(new for new in itertools.chain([name], numbered) if new not in taken)
+    taken.add(name)
+    return name
+
+
+class _Resolver:
+    statement: Statement
+
+    def __init__(self, program: syntax.Program, bound: Mapping[str, Kind]) -> None:
+        self.bound = bound
+        self.names = Names(program, taken={name for name, kind in bound.items() if kind != "tensor"})
+        self.current: dict[str, Tensor] = {}
+        self.bound_tensors: dict[tuple[str, int], Tensor] = {}
+        self.merged: list[int] = []  # a union-find forest of domains
+        self.binders: list[Name] = []
+
+    def run(self) -> Names:
+        names = self.names
+        for self.statement in names.program.statements:
+            self.assign(self.statement)
+        for name in names.program.returns:
+            if name.text not in self.current:
+                raise error_at(f"{name.text} is returned but never assigned", [name.span], *self.similar(name.text))
+        returned = [name.text for name in names.program.returns] or [self.statement.target.name]
+        names.results = [self.current[name] for name in returned]
+        for tensor in names.tensors.values():
+            tensor.domains = tuple(map(self.root, tensor.domains))
+        names.shared = frozenset(domain for tensor in self.bound_tensors.values() for domain in tensor.domains)
+        for span, index in names.indices.items():
+            names.indices[span] = Index(index.name, self.root(index.domain), self.root(index.domain) in names.shared)
+        sized = {domain for tensor in names.operands for domain in tensor.domains}
+        for binder in self.binders:
+            if names.index(binder).domain not in sized:
+                advice = f"use it in a tensor entry, as in:  on x[{binder.text}]"
+                raise error_at(f"no tensor gives the size of index {binder.text}", [binder.span], advice)
+        return names
+
+    def similar(self, name: str) -> list[str]:
+        known = [*self.current, *self.bound, *BUILT_INS]
+        return [f"did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1)]
+
+    def new_domain(self) -> int:
+        self.merged.append(len(self.merged))
+        return len(self.merged) - 1
+
+    def root(self, domain: int) -> int:
+        while self.merged[domain] != domain:
+            domain = self.merged[domain]
+        return domain
+
+    def merge(self, first: int, second: int) -> None:
+        low, high = sorted((self.root(first), self.root(second)))
+        self.merged[high] = low
+
+    def bind(self, indices: tuple[Name, ...], scope: Mapping[str, Index]) -> dict[str, Index]:
+        inner = dict(scope)
+        for name in indices:
+            label = scope[name.text].name + "'" if name.text in scope else name.text
+            inner[name.text] = self.names.indices[name.span] = Index(label, self.new_domain())
+            self.binders.append(name)
+        return inner
+
+    def assign(self, statement: Statement) -> None:
+        target = statement.target
+        if target.name in self.bound:
+            raise error_at(f"{target.name} is bound, so it cannot be assigned", [target.span], "choose another name")
+        _check_repeats(target.indices, "for the diagonal, use two indices and:  if i == j")
+        scope = self.bind(target.indices, {})
+        self.visit(statement.value, scope)
+        if statement.on:
+            self.visit(statement.on, scope)
+        _check_left_side(statement)
+        _check_softmaxes(statement.value, target.indices, filtered=statement.on is None)
+        domains = tuple(scope[index.text].domain for index in target.indices)
+        tensor = Tensor(unique_name(target.name, self.names.taken), target.name, target.span, domains, "assigned")
+        self.current[target.name] = self.names.tensors[target.span] = tensor
+
+    def visit(self, node: Node, scope: Mapping[str, Index]) -> None:
+        match node:
+            case Entry():
+                tensor = self.names.tensors[node.span] = self.tensor(node.name, len(node.indices), node.span)
+                for name, domain in zip(node.indices, tensor.domains):
+                    self.merge(self.use(name, scope).domain, domain)
+            case Name():
+                self.constant(node, scope)
+            case Comparison():
+                self.comparison(node, scope)
+            case Reduction():
+                _check_reduced(node)
+                if node.function:
+                    self.function(node.function.text, node.function.span, None)
+                self.visit(node.body, self.bind(node.indices, scope))
+                _check_softmaxes(node.body, node.indices, filtered=True)
+            case Softmax():
+                _check_reduced(node)
+                for name in node.indices:
+                    self.use(name, scope)
+                self.visit(node.body, scope)
+            case _:
+                if isinstance(node, Call):
+                    self.function(node.name, node.span, len(node.arguments))
+                for child in syntax.children(node):
+                    self.visit(child, scope)
+
+    def tensor(self, name: str, order: int, span: Span) -> Tensor:
+        kind = self.bound.get(name)
+        if kind in ("function", "number"):
+            use = f"{name}(...)" if kind == "function" else name
+            raise error_at(f"{name} is a bound {kind}, so it has no entries", [span], f"write {use}")
+        tensor = self.bound_tensors.get((name, order)) if kind else self.current.get(name)
+        if tensor is None:
+            domains = tuple(self.new_domain() for _ in range(order))
+            tensor = Tensor(unique_name(name, self.names.taken), name, span, domains, "bound" if kind else "input")
+            self.names.operands.append(tensor)
+            if kind:
+                self.bound_tensors[name, order] = tensor
+            else:
+                self.current[name] = tensor
+        if len(tensor.domains) != order:
+            problem = f"{name} has {len(tensor.domains)} and then {order} indices"
+            raise error_at(problem, [tensor.span, span], "give a tensor the same number of indices each time")
+        return tensor
+
+    def use(self, name: Name, scope: Mapping[str, Index]) -> Index:
+        if name.text not in scope:
+            raise _unbound_index(name, self.statement)
+        self.names.indices[name.span] = scope[name.text]
+        return scope[name.text]
+
+    def constant(self, node: Name, scope: Mapping[str, Index]) -> None:
+        name, kind = node.text, self.bound.get(node.text)
+        if name in scope:
+            problem = f"{name} is both an index and a binding" if kind else f"index {name} is used as a value"
+            raise error_at(problem, [node.span], "rename one" if kind else f"pass positions as a tensor:  pos[{name}]")
+        if kind == "function":
+            raise error_at(f"{name} is a function, but is not called", [node.span], f"write {name}(...)")
+        if kind is None:
+            indexed = f"if it is an input, give its indices:  {name}[i], or {name}[] for one value a graph"
+            binding = f"if it is a constant, bind it:  hodsl.compile(rule, {name}=...)"
+            raise error_at(f"{name} is not bound", [node.span], indexed, binding)
+        if kind == "tensor":
+            self.names.tensors[node.span] = self.tensor(name, 0, node.span)
+
+    def function(self, name: str, span: Span, count: int | None) -> None:
+        kind = self.bound.get(name)
+        if kind in ("number", "tensor"):
+            raise error_at(f"{name} is a bound {kind}, so it cannot be called", [span], f"to multiply, write {name} * ...")
+        if kind is None and (name not in BUILT_INS or count is None):
+            advice = [f"bind it:  hodsl.compile(rule, {name}=...)", *self.similar(name)]
+            if name in (*syntax.REDUCERS, "softmax"):
+                advice = [f"name the index to reduce:  {name}_k(...)"]
+            elif name in self.current:
+                advice = [f"for an entry, use square brackets:  {name}[...]"]
+            raise error_at(f"{name} is not a known function", [span], *advice)
+        if kind is None and count and not BUILT_INS[name].accepts(count):
+            raise error_at(f"{name} does not take {count} argument(s)", [span], f"write {BUILT_INS[name].usage}")
+
+    def comparison(self, node: Comparison, scope: Mapping[str, Index]) -> None:
+        indices = []
+        for side in (node.left, node.right):
+            if isinstance(side, Name) and self.bound.get(side.text) in (None, "function"):
+                indices.append(self.use(side, scope))
+            elif not isinstance(side, Number):
+                self.visit(side, scope)
+        if len(indices) == 2:
+            self.merge(indices[0].domain, indices[1].domain)
+        elif not isinstance(node.left, Entry) and not isinstance(node.right, Entry):
+            advice = "to single out nodes, pass a mask or labels:  if root[i]"
+            raise error_at("a comparison needs two indices, or a tensor entry", [node.span], advice)
+
+
+def _check_repeats(indices: tuple[Name, ...], advice: str) -> None:
+    for text, count in Counter(index.text for index in indices).items():
+        if count > 1:
+            raise error_at(f"index {text} is repeated", [index.span for index in indices if index.text == text], advice)
+
+
+def _check_reduced(node: Reduction | Softmax) -> None:
+    _check_repeats(node.indices, "name it once")
+    used = free_names(node.body)
+    reducer = node.reducer if isinstance(node, Reduction) else "softmax"
+    for index in node.indices:
+        if index.text not in used and (isinstance(node, Reduction) or set(index.text) <= used):
+            letters = index.text.replace("_", "")
+            advice = f"use {index.text} in the body, which ends at +, - or if; or drop the reduction"
+            if set(letters) <= used:
+                advice = f"for several indices, write:  {reducer}_{{{','.join(letters)}}}"
+            raise error_at(f"index {index.text} is reduced but never used", [index.span], advice)
+
+
+def _check_left_side(statement: Statement) -> None:
+    left = statement.target.indices
+    example = f"on X[{','.join(index.text for index in left)}]"
+    if statement.on is None or isinstance(statement.on, All):
+        used, problem = free_names(statement.value), "is on the left but never used"
+    else:
+        entries = [node for node in walk(statement.on) if isinstance(node, Entry)]
+        used, problem = {index.text for entry in entries for index in entry.indices}, "is in no entry after `on`"
+    for index in left:
+        if index.text not in used:
+            raise error_at(f"index {index.text} {problem}", [index.span], f"say which tuples exist:  ... {example}")
+
+
+def _unbound_index(name: Name, statement: Statement) -> HodslError:
+    index, value = name.text, statement.value
+    places = [name.span] + [
+        node.span for node in walk(value) if node == name and node.span.start > name.span.start
+    ]
+    problem = f"index {index} is used but never bound"
+    if statement.on and name.span.start >= statement.on.span.start:
+        return error_at(problem, places, "`on` takes the indices on the left; filter a reduction with `if`")
+    earlier = [
+        node
+        for node in walk(value)
+        if isinstance(node, Reduction) and name in node.indices and node.span.end <= name.span.start
+    ]
+    if not earlier:
+        body = value.span.text
+        body = f" {body}" if _is_product(value) else f"({body})"
+        return error_at(problem, places, f"to sum over it, write:  {statement.span.replaced(value.span, f'sum_{index}{body}')}")
+    reduction = earlier[-1]
+    whole = [node for node in walk(value) if node.span.start <= reduction.span.start and node.span.end >= name.span.end]
+    body_span = reduction.body.span.to(whole[-1].span)
+    fixed = statement.span.replaced(body_span, f"({body_span.text})")
+    return error_at(problem, places, f"the reduction ends before it; add parentheses:  {fixed}")
+
+
+def _is_product(node: Node) -> bool:
+    return not isinstance(node, Conditional) and not (isinstance(node, Binary) and node.operator in "+-")
+
+
+def _check_softmaxes(body: Node, bound: tuple[Name, ...], filtered: bool) -> None:
+    """A softmax must be a factor of the body of whatever binds its indices."""
+    names = {index.text for index in bound}
+
+    def check(node: Node, factor: bool) -> None:
+        if isinstance(node, Softmax) and not (factor and {index.text for index in node.indices} <= names):
+            indices = ",".join(sorted({i.text for entry in walk(node) if isinstance(entry, Entry) for i in entry.indices}))
+            raise error_at(
+                "this softmax has two readings: it is not a factor of the body that binds its index",
+                [node.span],
+                f"give it a line of its own, which says what it normalises over:  "
+                f"w[{indices}] = {one_line(node.span.text)} on A[{indices}]",
+            )
+        match node:
+            case Binary(operator="*" | "/"):
+                check(node.left, factor)
+                check(node.right, factor and node.operator == "*")
+            case Conditional(otherwise=None) if node is body and filtered:
+                check(node.value, factor)
+            case Reduction():
+                pass  # checked as a binder of its own
+            case _:
+                children = [node.body] if isinstance(node, Softmax) else syntax.children(node)
+                indexed = [child for child in children if any(isinstance(inner, Entry) for inner in walk(child))]
+                for child in children:
+                    check(child, factor and isinstance(node, Negation | Call | Softmax) and len(indexed) == 1)
+
+    if any(isinstance(node, Softmax) for node in walk(body)):
+        check(body, True)

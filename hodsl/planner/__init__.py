@@ -1,0 +1,1 @@
+"""Turns lowered steps into the steps that run: orders, hoists and shares them, and picks their strategies."""

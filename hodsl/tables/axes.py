@@ -1,0 +1,86 @@
+"""An index domain at run time: how many members it has, and which graph each belongs to."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from hodsl.errors import HodslError
+
+_numbers = itertools.count()
+
+
+class Axis:
+    """Equal axes are one object. `counts`, the members in each graph, is None if the graphs are not known."""
+
+    def __init__(self, size: int, counts: tuple[int, ...] | None, device: torch.device) -> None:
+        self.size, self.counts, self.device = size, counts, device
+        self.uid: Hashable = (size, device) if counts is None else next(_numbers)
+        self.largest = size if counts is None else max(counts, default=0)
+        self.typical = math.sqrt(sum(count * count for count in counts) / len(counts)) if counts else size
+
+    @functools.cached_property
+    def starts(self) -> Tensor:
+        """The first member of each graph, and then the size."""
+        with torch.inference_mode(False):
+            return torch.tensor(list(itertools.accumulate(self.counts or (self.size,), initial=0)), device=self.device)
+
+    @functools.cached_property
+    def graphs(self) -> Tensor:
+        """The graph of each member."""
+        with torch.inference_mode(False):
+            return torch.repeat_interleave(self.starts.diff(), output_size=self.size)
+
+    def with_graphs(self, graphs: int) -> Axis:
+        """With empty graphs added at the end, up to `graphs`."""
+        if self.counts is None or len(self.counts) == graphs:
+            return self
+        return batched_axis(self.counts + (0,) * (graphs - len(self.counts)), self.device)
+
+    def to(self, device: torch.device) -> Axis:
+        return _axis(self.size, self.counts, device)
+
+
+_axes: weakref.WeakValueDictionary[Hashable, Axis] = weakref.WeakValueDictionary()
+
+
+def _axis(size: int, counts: tuple[int, ...] | None, device: torch.device) -> Axis:
+    key = size, counts, device
+    return _axes.get(key) or _axes.setdefault(key, Axis(*key))
+
+
+def plain_axis(size: int, device: torch.device) -> Axis:
+    return _axis(size, None, device)
+
+
+def batched_axis(counts: Sequence[int], device: torch.device) -> Axis:
+    return _axis(sum(counts), tuple(counts), device)
+
+
+def is_integer(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def axis_of_batch(batch: object, device: torch.device) -> Axis:
+    """The axis that PyG's `batch` vector describes."""
+    if not isinstance(batch, Tensor) or not is_integer(batch) or batch.dim() != 1:
+        raise HodslError(f"batch must be a vector of integers, each node's graph id, not {describe(batch)}")
+    ids, counts = (part.tolist() for part in torch.unique_consecutive(batch, return_counts=True))
+    if ids != sorted(set(ids)) or (ids and ids[0] < 0):
+        raise HodslError("batch must be sorted and not negative: put the nodes of each graph together, as PyG does")
+    if ids and ids[-1] >= 1 << 28:
+        raise HodslError(f"batch names graph {ids[-1]}; number the graphs from 0")
+    sizes = dict(zip(ids, counts))
+    return batched_axis([sizes.get(graph, 0) for graph in range(ids[-1] + 1 if ids else 1)], device)
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+    return f"a {type(value).__name__}"

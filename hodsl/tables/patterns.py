@@ -1,0 +1,145 @@
+"""A pattern is an immutable list of distinct tuples. It owns the tables that are built from it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from hodsl.errors import HodslError
+from hodsl.tables.axes import Axis
+from hodsl.tables.cache import Owner, cached
+from hodsl.tables.search import Level, build_level, take
+
+Axes = tuple[Axis, ...]
+
+
+class Pattern(Owner):
+    """Make one with `intern`, so that patterns with the same tuples are one object and share their tables."""
+
+    coordinates: Tensor  # [order, count], never handed to the user
+
+    def __init__(self, axes: Axes, count: int, ordered: bool, device: torch.device, uid: Hashable = None) -> None:
+        super().__init__(uid)
+        self.axes, self.count, self.ordered, self.device = axes, count, ordered, device
+        self.shape = tuple(axis.size for axis in axes)
+        self.latest: dict[Hashable, Owner] = {}  # the last of something that may differ in every call
+
+    @functools.cached_property
+    def capacity(self) -> int:
+        """How many tuples the axes have within graphs."""
+        batched = [axis.counts for axis in self.axes if axis.counts is not None]
+        within = sum(map(math.prod, zip(*batched))) if batched else 1
+        return within * math.prod(axis.size for axis in self.axes if axis.counts is None)
+
+    def level(self, positions: tuple[int, ...]) -> Level:
+        """The last level of the trie over the axes at `positions`."""
+
+        def build() -> Level:
+            column, size = self.coordinates[positions[-1]], self.shape[positions[-1]]
+            if len(positions) == 1:
+                return build_level(torch.zeros_like(column), 1, column, size)
+            above = self.level(positions[:-1])
+            return build_level(above.node_of_row, above.count, column, size)
+
+        return cached(("level", positions), [self], build)
+
+    def find(self, columns: Sequence[Tensor]) -> Tensor:
+        """The row of each tuple, or -1."""
+        nodes, positions = torch.zeros_like(columns[0]), tuple(range(len(columns)))
+        for position, column in enumerate(columns):
+            nodes = self.level(positions[: position + 1]).find(nodes, column)
+        return take(cached("rows of leaves", [self], self._rows_of_leaves), nodes)
+
+    def _rows_of_leaves(self) -> Tensor:
+        leaves = self.level(tuple(range(len(self.axes)))).node_of_row
+        rows = leaves.new_full((self.count + 1,), -1)
+        return rows.index_copy_(0, leaves, torch.arange(self.count, device=self.device))
+
+    def to(self, device: torch.device) -> Pattern:
+        if device == self.device:
+            return self
+        axes = tuple(axis.to(device) for axis in self.axes)
+        return cached(("to", device), [self], lambda: intern(self.coordinates.to(device), axes, self.ordered))
+
+    def check_within_graphs(self, name: str) -> None:
+        known = [take(axis.graphs, row) for axis, row in zip(self.axes, self.coordinates) if axis.counts is not None]
+        for graphs in known[1:]:
+            if not torch.equal(graphs, known[0]):
+                row = int((graphs != known[0]).nonzero()[0])
+                raise HodslError(
+                    f"the tuple {tuple(self.coordinates[:, row].tolist())} of {name} joins graphs "
+                    f"{int(known[0][row])} and {int(graphs[row])}; a tuple must stay within one graph. "
+                    "If its axes are different domains, give one batch vector for each"
+                )
+
+
+class Grid(Pattern):
+    """Every tuple of its axes, in row-major order: how a plain tensor stores its rows."""
+
+    transient = True
+
+    @functools.cached_property
+    def coordinates(self) -> Tensor:  # type: ignore[override]
+        with torch.inference_mode(False):
+            if not self.axes:
+                return torch.empty(0, 1, dtype=torch.int64, device=self.device)
+            ranges = [torch.arange(size, device=self.device) for size in self.shape]
+            return torch.stack(torch.meshgrid(*ranges, indexing="ij")).flatten(1)
+
+    def find(self, columns: Sequence[Tensor]) -> Tensor:
+        rows = columns[0]
+        for column, size in zip(columns[1:], self.shape[1:]):
+            rows = torch.add(column, rows, alpha=size)
+        return rows
+
+
+_patterns: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDictionary()
+
+
+def grid(axes: Axes, device: torch.device) -> Pattern:
+    uid = (device, *[axis.uid for axis in axes])
+    if (pattern := _patterns.get(uid)) is None:
+        pattern = _patterns[uid] = Grid(axes, math.prod(axis.size for axis in axes), True, device, uid)
+    return pattern
+
+
+def _fingerprint(coordinates: Tensor, axes: Axes) -> Hashable:
+    sample = coordinates[:, :: coordinates.shape[1] // 16 + 1].flatten()
+    return (*[axis.uid for axis in axes], coordinates.shape, *torch.cat([sample, coordinates.sum(1)]).tolist())
+
+
+def known_pattern(coordinates: Tensor, axes: Axes) -> Pattern | None:
+    """The living pattern that has exactly these tuples, if there is one."""
+    pattern = _patterns.get(_fingerprint(coordinates, axes))
+    return pattern if pattern and torch.equal(pattern.coordinates, coordinates) else None
+
+
+def intern(coordinates: Tensor, axes: Axes, ordered: bool) -> Pattern:
+    """The pattern of tuples that are known to be valid and distinct. It takes `coordinates` over."""
+    if (pattern := known_pattern(coordinates, axes)) is None:
+        pattern = Pattern(axes, coordinates.shape[1], ordered, coordinates.device)
+        pattern.coordinates = coordinates
+        _patterns[_fingerprint(coordinates, axes)] = pattern
+    return pattern
+
+
+class Snapshot(Owner):
+    """A copy of the values that a condition tests. Tables hang on the copy, so changed values never reuse them."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        with torch.inference_mode(False):
+            self.values = values.clone()
+
+
+def snapshot(pattern: Pattern, name: str, values: Tensor) -> Snapshot:
+    values = values.detach().reshape(-1)
+    last = pattern.latest.get(name)
+    if not (isinstance(last, Snapshot) and last.values.dtype == values.dtype and torch.equal(last.values, values)):
+        last = pattern.latest[name] = Snapshot(values)
+    return last
