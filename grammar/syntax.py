@@ -76,6 +76,8 @@ class Conditional(Node):
 
 @dataclass(frozen=True)
 class Comparison(Node):
+    __match_args__ = ("operator", "left", "right")
+
     operator: str
     left: Node
     right: Node

@@ -102,7 +102,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Test(Formula):
-    """A comparison of values, where a missing one reads as 0. The operator "true" tests a mask."""
+    """A comparison of values, where a missing one reads as 0. Or one of MASK_TESTS."""
 
     operator: str
     left: Entry
@@ -123,6 +123,9 @@ class And(Formula):
 class Or(Formula):
     parts: tuple[Formula, ...]
 
+
+# An entry as a condition. "true" looks at one boolean a tuple, "nonzero" at one number; anything else passes.
+MASK_TESTS = ("true", "nonzero")
 
 TRUE: Formula = And(())
 FALSE: Formula = Or(())

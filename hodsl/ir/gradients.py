@@ -109,6 +109,7 @@ def _contributions(loop: Loop, incoming: Mapping[str, str], operands: Collection
     found: list[_Contribution] = []
     of_reductions: dict[Term, list[Term]] = defaultdict(list)
     saved = {term: _load(name, loop.rows, term) for name, term in loop.outputs if "reduce" in term.ops}
+    saved |= {term.args[0]: reshape(load, term.args[0].shape) for term, load in saved.items() if term.op == "reshape"}
     use_saved = rewriter(saved.get)
 
     def propagate(seeds: list[tuple[Term, Term]], messages: Messages | None) -> None:
@@ -161,7 +162,7 @@ def _derivative(term: Term, amount: Term) -> Iterable[Term | None]:
             return [amount]
         case "total":
             return [expand(amount, first.shape)]
-        case "cat":
+        case "concat":
             widths = [arg.shape[-1] for arg in term.args]
             return [sliced(amount, *place) for place in zip(itertools.accumulate(widths, initial=0), widths)]
         case "slice":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hodsl.errors import Span
@@ -78,7 +78,7 @@ class Define(Step):
     value: Expr
     internal: bool = False  # made by the planner, so never rounded to half precision
     strategy: str = "sparse"
-    reason: str = ""
+    reason: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Term(Interned):
     """`op` is a row of operators.py, whose arguments all have its rank or are constants, or one of:
 
     const (data: the number), load (an Entry), holds (a Formula), reduce (the reducer and its Messages),
-    reshape, expand, total (sums down to the shape), cat and slice (data: the start) on the last axis.
+    reshape, expand, total (sums down to the shape), concat and slice (data: the start) on the last axis.
     """
 
     op: str
@@ -219,7 +219,7 @@ def concatenate(terms: Iterable[Term]) -> Term:
     leading = broadcast_shape(piece.shape[:-1] for piece in pieces)
     pieces = [expand(piece, (*leading, piece.shape[-1])) for piece in pieces]
     width = sum(piece.shape[-1] for piece in pieces)
-    return pieces[0] if len(pieces) == 1 else Term("cat", tuple(pieces), (*leading, width), pieces[0].dtype)
+    return pieces[0] if len(pieces) == 1 else Term("concat", tuple(pieces), (*leading, width), pieces[0].dtype)
 
 
 def sliced(term: Term, start: int, width: int) -> Term:
@@ -238,6 +238,10 @@ def factors(term: Term) -> list[Term]:
     """What a product multiplies, seen through reshapes that only add leading axes."""
     if term.op == "mul":
         return [factor for arg in term.args for factor in factors(arg)]
+    if term.op == "div" and not is_const(term.args[0], 1):
+        return [*factors(term.args[0]), 1 / term.args[1]]
+    if term.op == "neg":
+        return [*factors(term.args[0]), const(-1, term.dtype)]
     if term.op == "reshape" and with_rank(term.args[0], len(term.shape)) is term:
         return factors(term.args[0])
     return [term]

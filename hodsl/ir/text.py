@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from hodsl.ir.formulas import (
     GRAPH,
+    MASK_TESTS,
     TRUE,
     And,
     Entry,
@@ -47,7 +48,7 @@ def formula_text(formula: Formula, namer: Namer = _unnamed, nested: bool = False
         case Test(operator, left, right):
             other = right.name if isinstance(right, Index) else str(right)
             other = entry_text(right.name, right.at.indices) if isinstance(right, Entry) else other
-            return entry_text(left.name, left.at.indices) + ("" if operator == "true" else f" {operator} {other}")
+            return entry_text(left.name, left.at.indices) + ("" if operator in MASK_TESTS else f" {operator} {other}")
         case Not():
             return f"not {formula_text(formula.atom, namer)}"
     assert isinstance(formula, And | Or)

@@ -26,7 +26,9 @@ def _check_terms(ranges: Ranges, body: Node, groups: dict[Group, list[Node]], he
         if any_of(*map(ranges.backs, members)) is TRUE:
             continue
         if (term := _term_without(body, members)) is not None:
-            sparse = next((entry for member in members for entry in entries(member) if ranges.stored(entry) is not TRUE), None)
+            sparse = next(
+                (entry for member in members for entry in entries(member) if ranges.stored(entry) is not TRUE), None
+            )
             entry = one_line(sparse.span.text if sparse else members[0].span.text)
             raise error_at(
                 f"this reduction has two readings: the marked term may count only where {entry} is stored, or everywhere",

@@ -44,7 +44,8 @@ class Signature(NamedTuple):
 class Lowered:
     steps: tuple[Step, ...]
     facts: Mapping[Tensor, Facts]
-    conditions: Mapping[str, Span]  # where each tensor is a condition that ignores its values
+    conditions: Mapping[str, Span]  # a place where a condition reads each tensor
+    not_masks: Mapping[str, Span]  # where one stands as a condition, and its values were taken not to matter
     taken: frozenset[str]
 
 
@@ -84,9 +85,7 @@ class _Lowering:
         self.taken = set(names.taken)
         self.masks: set[str] = set()  # values that may be boolean
         self.uses = Counter(names.tensors.values())
-        self.conditions = [
-            entry for statement in names.program.statements for part in _conditions(statement) for entry in entries(part)
-        ]
+        self.conditions = [part for statement in names.program.statements for part in _conditions(statement)]
         for tensor in names.operands:
             self.declare(tensor, storages.get(tensor.written, Storage()))
 
@@ -105,9 +104,19 @@ class _Lowering:
         for statement in self.names.program.statements:
             tensor = self.names.tensors[statement.target.span]
             self.ranges.facts[tensor] = self.statement(statement, tensor)
-        facts = ((entry, self.ranges.of(entry)) for entry in self.conditions)
-        conditions = {fact.values: entry.span for entry, fact in facts if fact.values and not fact.mask}
-        return Lowered(tuple(self.steps), self.ranges.facts, conditions, frozenset(self.taken))
+        read = [node for part in self.conditions for node in syntax.walk(part) if node.span in self.names.tensors]
+        compared = [
+            node
+            for part in self.conditions
+            for inner in syntax.walk(part)
+            if isinstance(inner, syntax.Comparison)
+            for node in syntax.children(inner)
+            if node.span in self.names.tensors
+        ]
+        places = {values: node.span for node in read + compared if (values := self.ranges.of(node).values)}
+        bare = [(node, self.ranges.of(node)) for node in read if not any(node is other for other in compared)]
+        not_masks = {facts.values: node.span for node, facts in bare if facts.values and not facts.mask}
+        return Lowered(tuple(self.steps), self.ranges.facts, places, not_masks, frozenset(self.taken))
 
     def statement(self, statement: syntax.Statement, tensor: Tensor) -> Facts:
         ranges, node, on = self.ranges, statement.value, statement.on
@@ -147,7 +156,7 @@ class _Lowering:
             any(isinstance(atom, Exists) and len(atom.indices) > 1 for atom in atoms(formula))
             and self.uses[tensor] == 2
             and tensor not in self.names.results
-            and all(self.names.tensors[entry.span] is not tensor for entry in self.conditions)
+            and all(self.names.tensors[entry.span] is not tensor for part in self.conditions for entry in entries(part))
         )
 
     def temporary(self) -> str:
@@ -186,7 +195,11 @@ class _Lowering:
                 return Const(-value.value) if isinstance(value, Const) else Apply("neg", (value,), node.span)
             case Binary():
                 left, right = self.read(node.left, context), self.read(node.right, context)
-                if node.operator == "*" and ONE in (left, right) and rules.copied(right if left is ONE else left) not in self.masks:
+                if (
+                    node.operator == "*"
+                    and ONE in (left, right)
+                    and rules.copied(right if left is ONE else left) not in self.masks
+                ):
                     return right if left is ONE else left
                 return Apply(_ARITHMETIC[node.operator], (left, right), node.span)
             case Conditional(otherwise=None):
@@ -214,7 +227,9 @@ class _Lowering:
     def call(self, node: Call, context: _Context) -> Expr:
         ranges, callee = self.ranges, self.callees[node.name]
         normalises = any(isinstance(inner, Softmax) for inner in syntax.walk(node, into_reductions=False))
-        indices, needed = project(context.indices, context.formula, context.indices if normalises else ranges.indices(node))
+        indices, needed = project(
+            context.indices, context.formula, context.indices if normalises else ranges.indices(node)
+        )
         group = frozenset(indices) - {GRAPH}
         if group < frozenset(context.indices) - {GRAPH} and group in map(ranges.group, sources(node)):
             needed = any_of(ranges.range(node), needed)

@@ -211,7 +211,9 @@ class _Resolver:
     def function(self, name: str, span: Span, count: int | None) -> None:
         kind = self.bound.get(name)
         if kind in ("number", "tensor"):
-            raise error_at(f"{name} is a bound {kind}, so it cannot be called", [span], f"to multiply, write {name} * ...")
+            raise error_at(
+                f"{name} is a bound {kind}, so it cannot be called", [span], f"to multiply, write {name} * ..."
+            )
         if kind is None and (name not in BUILT_INS or count is None):
             advice = [f"bind it:  hodsl.compile(rule, {name}=...)", *self.similar(name)]
             if name in (*syntax.REDUCERS, "softmax"):
@@ -270,9 +272,7 @@ def _check_left_side(statement: Statement) -> None:
 
 def _unbound_index(name: Name, statement: Statement) -> HodslError:
     index, value = name.text, statement.value
-    places = [name.span] + [
-        node.span for node in walk(value) if node == name and node.span.start > name.span.start
-    ]
+    places = [name.span] + [node.span for node in walk(value) if node == name and node.span.start > name.span.start]
     problem = f"index {index} is used but never bound"
     if statement.on and name.span.start >= statement.on.span.start:
         return error_at(problem, places, "`on` takes the indices on the left; filter a reduction with `if`")
@@ -284,7 +284,9 @@ def _unbound_index(name: Name, statement: Statement) -> HodslError:
     if not earlier:
         body = value.span.text
         body = f" {body}" if _is_product(value) else f"({body})"
-        return error_at(problem, places, f"to sum over it, write:  {statement.span.replaced(value.span, f'sum_{index}{body}')}")
+        return error_at(
+            problem, places, f"to sum over it, write:  {statement.span.replaced(value.span, f'sum_{index}{body}')}"
+        )
     reduction = earlier[-1]
     whole = [node for node in walk(value) if node.span.start <= reduction.span.start and node.span.end >= name.span.end]
     body_span = reduction.body.span.to(whole[-1].span)
@@ -302,7 +304,9 @@ def _check_softmaxes(body: Node, bound: tuple[Name, ...], filtered: bool) -> Non
 
     def check(node: Node, factor: bool) -> None:
         if isinstance(node, Softmax) and not (factor and {index.text for index in node.indices} <= names):
-            indices = ",".join(sorted({i.text for entry in walk(node) if isinstance(entry, Entry) for i in entry.indices}))
+            indices = ",".join(
+                sorted({i.text for entry in walk(node) if isinstance(entry, Entry) for i in entry.indices})
+            )
             raise error_at(
                 "this softmax has two readings: it is not a factor of the body that binds its index",
                 [node.span],

@@ -124,7 +124,10 @@ class Ranges:
                 return any_of(*(self.present(child, entry) for child in indexed)) if indexed else TRUE
             case Conditional():
                 return any_of(
-                    *(all_of(self.holds(twin.condition, entry), self.present(twin.value, entry)) for twin in twins(node))
+                    *(
+                        all_of(self.holds(twin.condition, entry), self.present(twin.value, entry))
+                        for twin in twins(node)
+                    )
                 )
         return TRUE
 
@@ -141,7 +144,10 @@ class Ranges:
             case syntax.Not():
                 return negate(self.condition(node.condition))
             case Entry():
-                return self.selection(node, "true", 0) if self.of(node).mask else self.stored(node)
+                facts = self.of(node)
+                return (
+                    self.selection(node, "nonzero" if facts.plain else "true", 0) if facts.mask else self.stored(node)
+                )
             case Comparison(operator, left, right) if isinstance(right, Entry) and not self.valued(left):
                 return self.comparison(node, operator.translate(str.maketrans("<>", "><")), right, left)
             case Comparison(operator, Entry() as left, right):
@@ -168,7 +174,8 @@ class Ranges:
         if values is None:
             if isinstance(other, tuple) or not _COMPARE[operator](1, other):
                 raise error_at(
-                    f"{left.name} has no values, so this is " + ("not a test" if isinstance(other, tuple) else "never true"),
+                    f"{left.name} has no values, so this is "
+                    + ("not a test" if isinstance(other, tuple) else "never true"),
                     [node.span],
                     f"it holds 1 where it is stored; for the other tuples, write:  if not {left.span.text}",
                 )

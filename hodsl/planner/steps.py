@@ -1,7 +1,7 @@
 """Splits lowered steps so that each is one loop over its rows, and chooses how each is computed."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from hodsl.ir import rules
@@ -16,7 +16,7 @@ _MOST_INDICES_SEARCHED = 4  # beyond this, only the most promising index is trie
 
 
 def plan_steps(
-    steps: Iterable[Step], results: Collection[str], taken: Iterable[str], sizes: Sizes, strategy: str
+    steps: Iterable[Step], results: Mapping[str, Stored], taken: Iterable[str], sizes: Sizes, strategy: str
 ) -> tuple[Step, ...]:
     steps = _without_unused(steps, results)
     planner = _Planner(steps, set(taken), CostModel(sizes), strategy)
@@ -28,15 +28,17 @@ def plan_steps(
     return tuple(planner.steps)
 
 
-def _without_unused(steps: Iterable[Step], results: Collection[str]) -> list[Step]:
+def _without_unused(steps: Iterable[Step], results: Mapping[str, Stored]) -> list[Step]:
     """Modules are called even if nothing reads them, since they may keep statistics."""
-    used, kept = set(results), []
+
+    def tested(formulas: Iterable[Formula]) -> set[str]:
+        return {found.name for formula in formulas for found in mentions(formula) if isinstance(found, Entry)}
+
+    used, kept = {*results, *tested(results.values())}, []
     for step in reversed(list(steps)):
         if step.name in used or not isinstance(step, Define):
             kept.append(step)
-            used.update(rules.reads(step))
-            tested = (found for formula in rules.formulas(step) for found in mentions(formula))
-            used.update(found.name for found in tested if isinstance(found, Entry))
+            used.update(rules.reads(step), tested(rules.formulas(step)))
     return kept[::-1]
 
 
@@ -114,7 +116,11 @@ class _Planner:
             case Apply():
                 inner = (self.without_reductions(step, part, indices, needed, around) for part in expr.arguments)
                 return replace(expr, arguments=tuple(inner))
-            case Reduce() if around and (expr.over, expr.where, {*expr.free}) == (around.over, around.where, {*around.free}):
+            case Reduce() if around and (expr.over, expr.where, {*expr.free}) == (
+                around.over,
+                around.where,
+                {*around.free},
+            ):
                 messages = needed_messages(as_formula(step.rows), expr.over, expr.where)
                 return replace(expr, body=self.without_reductions(step, expr.body, indices, messages, around))
             case Reduce():

@@ -44,27 +44,29 @@ class Axis:
         return batched_axis(self.counts + (0,) * (graphs - len(self.counts)), self.device)
 
     def to(self, device: torch.device) -> Axis:
-        return _axis(self.size, self.counts, device)
+        return stored_axis(self.size, self.counts, device)
 
 
 _axes: weakref.WeakValueDictionary[Hashable, Axis] = weakref.WeakValueDictionary()
 
 
-def _axis(size: int, counts: tuple[int, ...] | None, device: torch.device) -> Axis:
+def stored_axis(size: int, counts: tuple[int, ...] | None, device: torch.device) -> Axis:
     key = size, counts, device
     return _axes.get(key) or _axes.setdefault(key, Axis(*key))
 
 
 def plain_axis(size: int, device: torch.device) -> Axis:
-    return _axis(size, None, device)
+    return stored_axis(size, None, device)
 
 
 def batched_axis(counts: Sequence[int], device: torch.device) -> Axis:
-    return _axis(sum(counts), tuple(counts), device)
+    return stored_axis(sum(counts), tuple(counts), device)
 
 
 def is_integer(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+    return isinstance(tensor, Tensor) and not (
+        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    )
 
 
 def axis_of_batch(batch: object, device: torch.device) -> Axis:
@@ -78,6 +80,23 @@ def axis_of_batch(batch: object, device: torch.device) -> Axis:
         raise HodslError(f"batch names graph {ids[-1]}; number the graphs from 0")
     sizes = dict(zip(ids, counts))
     return batched_axis([sizes.get(graph, 0) for graph in range(ids[-1] + 1 if ids else 1)], device)
+
+
+def axes_of_batch(batch: object, sizes: Sequence[int], device: torch.device) -> tuple[Axis, ...]:
+    """The axes of a tensor, from one batch vector for those of its length, or one (or None) for each."""
+    if batch is None:
+        return tuple(plain_axis(size, device) for size in sizes)
+    if isinstance(batch, list | tuple) and not any(isinstance(vector, int) for vector in batch):
+        axes = [None if vector is None else axis_of_batch(vector, device) for vector in batch]
+        fits = len(axes) == len(sizes) and all(not axis or axis.size == size for axis, size in zip(axes, sizes))
+        lengths = [axis.size for axis in axes if axis]
+    else:
+        axis = axis_of_batch(batch, device)
+        axes, fits, lengths = [axis if axis.size == size else None for size in sizes], axis.size in sizes, [axis.size]
+    if not fits:
+        raise HodslError(f"batch needs a graph id for each member of the axes {list(sizes)}, but has {lengths} of them")
+    graphs = max((len(axis.counts) for axis in axes if axis and axis.counts), default=1)
+    return tuple(axis.with_graphs(graphs) if axis else plain_axis(size, device) for axis, size in zip(axes, sizes))
 
 
 def describe(value: object) -> str:

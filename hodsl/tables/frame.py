@@ -18,7 +18,6 @@ from hodsl.ir.formulas import (
     Exists,
     Formula,
     Index,
-    Indices,
     Join,
     Not,
     Or,
@@ -26,7 +25,6 @@ from hodsl.ir.formulas import (
     Relation,
     Stored,
     Test,
-    rename_stored,
 )
 from hodsl.ir.logic import definition
 from hodsl.ir.terms import Messages
@@ -36,7 +34,7 @@ from hodsl.tables.cache import Owner, cached
 from hodsl.tables.joins import Tuples
 from hodsl.tables.limits import TableError, check_size
 from hodsl.tables.patterns import Pattern, Snapshot, grid
-from hodsl.tables.search import is_ascending, offsets, take
+from hodsl.tables.search import is_ascending, offsets
 
 T = TypeVar("T")
 
@@ -118,7 +116,12 @@ def _join_dependencies(relation: Join) -> Dependencies:
 
 class Frame:
     def __init__(
-        self, graphs: int, device: torch.device, axes: Mapping[int, Axis], patterns: dict[Relation, Pattern], owners: Mapping[int, str]
+        self,
+        graphs: int,
+        device: torch.device,
+        axes: Mapping[int, Axis],
+        patterns: dict[Relation, Pattern],
+        owners: Mapping[int, str],
     ) -> None:
         self.graphs, self.device, self.axes, self.patterns = graphs, device, axes, patterns
         self.domain_owners = owners  # for each domain, an input that has it

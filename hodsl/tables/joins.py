@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hodsl.ir.formulas import (
     GRAPH,
+    MASK_TESTS,
     And,
     Entry,
     Exists,
@@ -95,7 +96,8 @@ class Tuples:
 
     def rows_in(self, at: Stored) -> Tensor:
         """The row of each tuple in a relation, or -1."""
-        return self.world.pattern(at.relation).find([self[index] for index in at.indices]) if at.indices else self.full(0)
+        pattern = self.world.pattern(at.relation)
+        return pattern.find([self[index] for index in at.indices]) if at.indices else self.full(pattern.count - 1)
 
     def holds(self, formula: Formula) -> Tensor:
         match formula:
@@ -112,8 +114,8 @@ class Tuples:
             case Order():
                 return _COMPARE[formula.operator](self[formula.left], self[formula.right])
         assert isinstance(formula, Test)
-        if formula.operator == "true":
-            return self.value(formula.left) != 0 if self.world.snapshots[formula.left.name] else self.full(True)
+        if formula.operator in MASK_TESTS:
+            return self.value(formula.left) != 0 if is_mask(self.world, formula) else self.full(True)
         left, right = self.value(formula.left), formula.right
         if isinstance(right, Index) and not right.shared and self.world.graphs > 1:
             raise TableError(
@@ -138,8 +140,14 @@ class Tuples:
         return kept if (rows := sorted_distinct(keys)) is None else kept.pick(rows)
 
 
+def is_mask(world: World, test: Test) -> bool:
+    """Whether the values of an entry that stands as a condition matter."""
+    snapshot = world.snapshots[test.left.name]
+    return snapshot is not None and (test.operator == "nonzero" or snapshot.values.dtype == torch.bool)
+
+
 def projection(formula: Exists) -> Stored:
-    return join(formula.indices, formula)
+    return join(distinct(formula.free), formula)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -186,11 +194,15 @@ def _hides(formula: Formula) -> bool:
 
 def build(world: World, relation: Join) -> Pattern:
     indices = relation.indices
+    match sorted(conjuncts(relation.formula), key=lambda part: isinstance(part, Test)):
+        case [Stored() as rows, Test("true") as test] if rows.indices == indices and not is_mask(world, test):
+            return world.pattern(rows.relation)  # no mask after all, so the operand's order stays
     found = [_Search(world, indices, *alternative).run() for alternative in alternatives(relation)]
     if len(found) > 1:
-        columns = {index: torch.cat([tuples[index] for tuples in found]) for index in indices}
-        found = [Tuples(world, sum(tuples.count for tuples in found), columns).distinct(indices)]
-    coordinates = torch.stack([found[0][index] for index in indices])
+        union = {index: torch.cat([tuples[index] for tuples in found]) for index in indices}
+        found = [Tuples(world, sum(tuples.count for tuples in found), union).distinct(indices)]
+    columns = [found[0][index] for index in indices]
+    coordinates = torch.stack(columns) if indices else found[0].full(0).expand(0, -1)
     return intern(coordinates, tuple(world.axes[index.domain] for index in indices), ordered=True)
 
 
@@ -233,10 +245,14 @@ class _Search:
 
     def start(self) -> None:
         """From the pattern of the leading indices, which keeps the result sorted, or else from the smallest."""
-        patterns = [part for part in self.pending if isinstance(part, Stored) and part.indices == distinct(part.indices)]
+        patterns = [
+            part for part in self.pending if isinstance(part, Stored) and part.indices == distinct(part.indices)
+        ]
         if patterns:
             leading = [part for part in patterns if set(part.indices) == set(self.kept[: len(part.indices)])]
-            first = min(leading or patterns, key=lambda part: (-len(part.indices), self.world.pattern(part.relation).count))
+            first = min(
+                leading or patterns, key=lambda part: (-len(part.indices), self.world.pattern(part.relation).count)
+            )
             self.pending.remove(first)
             self.tuples = Tuples.of(self.world, first)
 
@@ -256,7 +272,9 @@ class _Search:
     def extend(self) -> None:
         options = {index: offers for index in self.unbound if (offers := list(self.offers(index)))}
         if not options:
-            index = min(self.unbound, key=lambda index: self.world.axes[index.domain].counts is None and not index.shared)
+            index = min(
+                self.unbound, key=lambda index: self.world.axes[index.domain].counts is None and not index.shared
+            )
             options = {index: [self.whole_domain(index)]}
         shortest = {index: _shortest(offers) for index, offers in options.items()}
         totals = {index: int(offer.counts.sum()) for index, offer in shortest.items()}
@@ -272,9 +290,13 @@ class _Search:
     def offers(self, index: Index) -> Iterator[_Offer]:
         """The lists of the conditions that tie `index` to the tuples so far."""
         for part in self.pending:
-            bound = [other for other in part.free if other in self.tuples.columns]
+            bound = [other for other in part.free if self.is_bound(other)]
             same_graph = index.shared or self.world.graphs == 1 or not self.tuples.in_a_graph
-            if index not in part.free or not _lists(part) or not (same_graph or any(not other.shared for other in bound)):
+            if (
+                index not in part.free
+                or not _lists(part)
+                or not (same_graph or any(not other.shared for other in bound))
+            ):
                 continue
             if isinstance(part, Stored):
                 yield self.children(part, index, bound)

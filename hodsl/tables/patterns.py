@@ -66,6 +66,11 @@ class Pattern(Owner):
         axes = tuple(axis.to(device) for axis in self.axes)
         return cached(("to", device), [self], lambda: intern(self.coordinates.to(device), axes, self.ordered))
 
+    def graphs(self) -> Tensor:
+        """The graph of each tuple; 0 if no axis knows."""
+        known = (take(axis.graphs, row) for axis, row in zip(self.axes, self.coordinates) if axis.counts is not None)
+        return next(known, torch.zeros_like(self.coordinates[0]))
+
     def check_within_graphs(self, name: str) -> None:
         known = [take(axis.graphs, row) for axis, row in zip(self.axes, self.coordinates) if axis.counts is not None]
         for graphs in known[1:]:
@@ -119,12 +124,18 @@ def known_pattern(coordinates: Tensor, axes: Axes) -> Pattern | None:
     return pattern if pattern and torch.equal(pattern.coordinates, coordinates) else None
 
 
-def intern(coordinates: Tensor, axes: Axes, ordered: bool) -> Pattern:
-    """The pattern of tuples that are known to be valid and distinct. It takes `coordinates` over."""
-    if (pattern := known_pattern(coordinates, axes)) is None:
+def intern(coordinates: Tensor, axes: Axes, ordered: bool, unchecked: str | None = None) -> Pattern:
+    """The pattern of tuples that are distinct and in range. It takes `coordinates` over.
+
+    If they are not known to stay within graphs, `unchecked` is what an error calls them.
+    """
+    key = _fingerprint(coordinates, axes)
+    if (pattern := _patterns.get(key)) is None or not torch.equal(pattern.coordinates, coordinates):
         pattern = Pattern(axes, coordinates.shape[1], ordered, coordinates.device)
         pattern.coordinates = coordinates
-        _patterns[_fingerprint(coordinates, axes)] = pattern
+        if unchecked:
+            pattern.check_within_graphs(unchecked)
+        _patterns[key] = pattern
     return pattern
 
 

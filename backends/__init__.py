@@ -1,0 +1,1 @@
+"""Emit Python for loops: PyTorch scatter code, dense blocks, or fused kernels."""

@@ -1,0 +1,1 @@
+"""Fused CPU kernels, generated as Numba functions."""

@@ -1,0 +1,254 @@
+"""Emits a loop as a Numba kernel: for each row, gather its messages' operands, compute, and reduce."""
+
+import re
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from hodsl.backends.numba import views
+from hodsl.backends.numba.views import View
+from hodsl.backends.schedule import Column, Pass, passes, reductions_in
+from hodsl.backends.source import Source
+from hodsl.ir.operators import OPERATORS
+from hodsl.ir.terms import Loop, Messages, Term, elementwise, in_order, select
+
+# A job is an array of integers: these, then the addresses of the operands, the outputs and the columns.
+JOB_HEADER = ROWS, CHUNK, NEXT_ROW, WORKSPACE, NEXT_WORKSPACE = range(5)
+
+_LARGEST_ON_STACK = 1 << 17  # bytes of buffers; more go to the job's workspace
+_DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64", torch.bool: "boolean"}
+_FUNCTIONS = [name for name, operator in OPERATORS.items() if operator.derivative and not operator.infix]
+_IMPORTS = sorted(
+    [*_FUNCTIONS, *_DTYPES.values(), *"int32 inf nan kernel total cast load store pointer scratch claim".split()]
+)
+_VIEWS = ("load", "holds", "reduce", "buffer", "reshape", "expand", "slice")
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    function: str
+    code: str
+    columns: tuple[Column, ...]
+    workspace: int  # bytes for each thread
+
+
+def emit(loop: Loop) -> KernelSource:
+    return _Emitter(loop).emit()
+
+
+class _Emitter:
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.source = Source([*_IMPORTS, *views.COUNTERS, "job", "first", "row", "m", "workspace", "range", "min"])
+        self.pointers = {name: self.source.name(name) for name in (*loop.operands, *dict(loop.outputs))}
+        self.uses = Counter(arg for term in loop.terms for arg in term.args) + Counter(dict(loop.outputs).values())
+        self.columns: dict[Column, str] = {}
+        self.buffers: list[str] = []
+        self.stack = self.workspace = 0
+        self.known: ChainMap[Term, View] = ChainMap()
+        self.messages: Messages | None = None  # those of the pass that is being emitted
+
+    def emit(self) -> KernelSource:
+        source, outputs = self.source, self.loop.outputs
+        self.hoist((term for _, term in outputs), lambda term: not term.free and not term.ops & {"reduce", "holds"})
+        with (
+            source.block(f"while (first := claim(job, {NEXT_ROW}, job[{CHUNK}])) < job[{ROWS}]:"),
+            source.block(f"for row in range(first, min(first + job[{CHUNK}], job[{ROWS}])):"),
+        ):
+            for walk in passes(self.loop):
+                self.reduce(walk)
+            for name, term in outputs:
+                self.assign(View.dense(self.pointers[name], (f"row * {term.size}",), term.shape), term)
+        dtypes = [_DTYPES[term.dtype] for term in (*self.loop.operands.values(), *dict(outputs).values())]
+        dtypes += ["boolean" if column.kind == "flags" else "int32" for column in self.columns]
+        names = [*self.pointers.values(), *self.columns.values()]
+        slots = enumerate(zip(names, dtypes), len(JOB_HEADER))
+        setup = [f"{name} = pointer(job[{slot}], {dtype})" for slot, (name, dtype) in slots]
+        if self.workspace:
+            setup.append(f"workspace = job[{WORKSPACE}] + claim(job, {NEXT_WORKSPACE}, {self.workspace})")
+        function = source.name("compute_" + self.pointers[outputs[0][0]])
+        body = "\n".join(
+            ["@kernel", f"def {function}(job):", *(f"    {line}" for line in setup + self.buffers), *source.lines]
+        )
+        used = sorted(set(_IMPORTS) & set(re.findall(r"\w+", body)))
+        code = f"from hodsl.backends.numba.lanes import {', '.join(used)}\n\n\n{body}\n"
+        return KernelSource(function, code, tuple(self.columns), self.workspace)
+
+    def column(self, hint: str, column: Column) -> str:
+        if column not in self.columns:
+            self.columns[column] = self.source.name(hint)
+        return self.columns[column]
+
+    def buffer(self, hint: str, like: Term) -> Term:
+        """A new buffer, as a term that reads it."""
+        name, dtype, size = self.source.name(hint, numbered=True), _DTYPES[like.dtype], max(like.size, 1)
+        space = -(-size * like.dtype.itemsize // 64) * 64
+        if self.stack + space <= _LARGEST_ON_STACK:
+            self.buffers.append(f"{name} = scratch({size}, {dtype})")
+            self.stack += space
+        else:
+            self.buffers.append(f"{name} = pointer(workspace + {self.workspace}, {dtype})")
+            self.workspace += space
+        return Term("buffer", (), like.shape, like.dtype, View.dense(name, (), like.shape))
+
+    def hoist(self, roots: Iterable[Term], invariant: Callable[[Term], bool]) -> None:
+        """Computes here the largest terms that are the same throughout the loop that follows."""
+        inside = in_order(roots, enter=lambda term: term.op != "reduce" and not invariant(term))
+        for term in inside:
+            if term.op != "const" and invariant(term):
+                self.view(term)
+
+    def reduce(self, walk: Pass) -> None:
+        source, rows = self.source, frozenset(walk.messages.by)
+        bodies = [term.args[0] for term in walk.reductions]
+        self.hoist(bodies, lambda term: term.free <= rows and not set(reductions_in(term)) & set(walk.reductions))
+        start, stop = self.bounds(walk.messages)
+        running = {term: self.buffer(term.reducer, term) for term in walk.reductions}
+        for term, buffer in running.items():
+            worst = "inf" if term.dtype.is_floating_point else str(2**63 - 1)
+            empty = (
+                "0" if term.reducer == "sum" else f"{'-' * (term.reducer != 'min')}{worst} if {start} < {stop} else 0"
+            )
+            self.fill(buffer.data, empty)
+        self.known, self.messages = self.known.new_child(), walk.messages
+        with source.block(f"for m in range({start}, {stop}):"):
+            rescales = {peak: self.follow_peak(peak, running[peak]) for peak in dict.fromkeys(walk.rescaled.values())}
+            for term, so_far in running.items():
+                if term in walk.rescaled:
+                    self.assign(so_far.data, so_far * rescales[walk.rescaled[term]] + term.args[0])
+                elif term not in rescales:
+                    combine = {"sum": "add", "min": "minimum"}.get(term.reducer, "maximum")
+                    self.assign(so_far.data, elementwise(combine, so_far, term.args[0]))
+        self.known, self.messages = self.known.parents, None
+        for term, buffer in running.items():
+            if term.reducer == "peak":
+                self.assign(buffer.data, _finite_or_zero(buffer))
+            self.known[term] = buffer.data
+
+    def follow_peak(self, peak: Term, so_far: Term) -> Term:
+        """Online softmax: raises the running peak, and gives the factor by which earlier sums shrink."""
+        self.view(peak.args[0])
+        raised, shift, rescale = (self.buffer(hint, peak) for hint in ("raised", "shift", "rescale"))
+        self.assign(raised.data, elementwise("maximum", so_far, peak.args[0]))
+        self.assign(shift.data, _finite_or_zero(raised))
+        self.assign(rescale.data, elementwise("exp", so_far - shift))
+        self.assign(so_far.data, raised)
+        self.known[peak] = shift.data
+        return rescale
+
+    def bounds(self, messages: Messages) -> tuple[str, str]:
+        starts = self.column("starts", Column("starts", messages))
+        return f"{starts}[row]", f"{starts}[row + 1]"
+
+    def fill(self, target: View, number: str) -> None:
+        views.walk(self.source, target.shape, [target], lambda at, *_: f"store({at[0]}, {number})")
+
+    def view(self, term: Term) -> View:
+        """Where `term` is in memory, computing it first if need be."""
+        if term not in self.known:
+            self.known[term] = self.existing(term) or self.computed(term)
+        return self.known[term]
+
+    def existing(self, term: Term) -> View | None:
+        position = "m" if self.messages else "row"
+        match term.op:
+            case "buffer":
+                return term.data
+            case "holds":
+                return View(self.column("holds", Column("flags", self.messages, term.data)), (position,), (), ())
+            case "load":
+                name, at = term.data
+                if not at.indices:
+                    return View.dense(self.pointers[name], (), term.shape)
+                if self.messages or at is not self.loop.rows:
+                    position = f"{self.column(f'{name}_rows', Column('rows', self.messages, at))}[{position}]"
+                offset = self.source.assign(f"{name}_at", f"{position} * {term.size}")
+                return View.dense(self.pointers[name], (offset,), term.shape)
+            case "reshape":
+                return self.view(term.args[0]).reshape(term.shape)
+            case "expand":
+                return self.view(term.args[0]).broadcast(term.shape)
+            case "slice":
+                return self.view(term.args[0]).narrow(term.data, term.shape[-1])
+        return None
+
+    def computed(self, term: Term) -> View:
+        target = self.buffer("v", term).data
+        if term.op == "reduce":
+            start, stop = self.bounds(term.messages)  # any reducer but count has had its pass
+            self.fill(target, f"{stop} - {start}")
+        else:
+            self.compute(target, term)
+        return target
+
+    def is_inlined(self, term: Term) -> bool:
+        return term not in self.known and term.op not in _VIEWS and self.uses[term] <= 1
+
+    def assign(self, target: View, term: Term) -> None:
+        if self.is_inlined(term) or (term.op == "reshape" and term not in self.known):
+            self.compute(target, term)
+        else:
+            self.pointwise(target, term, self.spell(term, term, [], inline=False))
+
+    def compute(self, target: View, term: Term) -> None:
+        if term.op == "concat":
+            start = 0
+            for piece in term.args:
+                self.assign(target.narrow(start, piece.shape[-1]), piece)
+                start += piece.shape[-1]
+        elif term.op == "reshape" and (unshaped := target.reshape(term.args[0].shape)):
+            self.assign(unshaped, term.args[0])
+        elif term.op == "reshape":
+            self.pointwise(target, term, self.spell(term, term, [], inline=False))
+        elif term.op == "total":
+            self.total(target, term.args[0])
+        else:
+            self.pointwise(target, term, self.spell(term, term, [], inline=True))
+
+    def pointwise(self, target: View, term: Term, spelling: tuple[str, list[View]]) -> None:
+        text, read = spelling
+        views.walk(self.source, term.shape, [target, *read], lambda at, *_: f"store({at[0]}, {text.format(*at[1:])})")
+
+    def total(self, target: View, summand: Term) -> None:
+        text, read = self.spell(summand, summand, [], self.is_inlined(summand) and summand.op not in ("concat", "total"))
+        once = views.is_one_vector_each(summand.shape, target, read)
+        if not once:
+            self.fill(target, "0")
+
+        def statement(at: list[str], lanes: int, along: bool) -> str:
+            value = text.format(*at[1:]) if along else f"total({text.format(*at[1:])}, {lanes})"
+            return f"store({at[0]}, {value})" if once else f"store({at[0]}, load({at[0]}) + ({value}))"
+
+        views.walk(self.source, summand.shape, [target, *read], statement)
+
+    def spell(self, term: Term, root: Term, read: list[View], inline: bool) -> tuple[str, list[View]]:
+        """`term` as an expression on lanes, with a slot for each view that it reads."""
+        if term.op == "const":
+            return f"cast({term.data!r}, {_DTYPES[term.dtype]})", read
+        if not inline:
+            if (view := self.view(term)) not in read:
+                read.append(view)
+            return f"load({{{read.index(view)}}})", read
+        operator = OPERATORS.get(term.op)
+        values = term.args[1:] if term.op == "select" else term.args
+        arguments = []
+        for arg in term.args:
+            inner = self.is_inlined(arg) and arg.op not in ("concat", "total") and arg.size == root.size
+            if arg.op == "const" and any(value.op != "const" for value in values):
+                text = repr(arg.data)
+            else:
+                text = self.spell(arg, root, read, inner)[0]
+            bracketed = inner and operator and operator.infix and arg.op in OPERATORS and OPERATORS[arg.op].infix
+            arguments.append(f"({text})" if bracketed else text)
+        if operator is None:
+            return f"cast({arguments[0]}, {_DTYPES[term.dtype]})", read
+        spelling = (
+            operator.torch if operator.torch and operator.infix else f"{term.op}({', '.join(['{}'] * len(arguments))})"
+        )
+        return spelling.format(*arguments), read
+
+
+def _finite_or_zero(x: Term) -> Term:
+    return select(elementwise("eq", x - x, 0), x)

@@ -1,0 +1,58 @@
+"""Writes generated Python, and loads it so that tracebacks show it."""
+
+import contextlib
+import hashlib
+import itertools
+import keyword
+import linecache
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+
+class Source:
+    """Lines of a generated function, and the names that are in use in it."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.lines: list[str] = []
+        self.depth = 1
+        self.taken = {*reserved, *keyword.kwlist, "__debug__"}
+
+    def name(self, hint: str, numbered: bool = False) -> str:
+        """A new variable. Only word characters of `hint` reach the code."""
+        hint = re.sub(r"\W", "_", hint)
+        hint = hint if hint.isidentifier() else "value"
+        others = (f"{hint}{'' if numbered else '_'}{n}" for n in itertools.count(1 if numbered else 2))
+        name = next(new for new in itertools.chain([] if numbered else [hint], others) if new not in self.taken)
+        self.taken.add(name)
+        return name
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    def assign(self, hint: str, value: str, numbered: bool = False) -> str:
+        name = self.name(hint, numbered)
+        self.line(f"{name} = {value}")
+        return name
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self.depth += 1
+        start = len(self.lines)
+        yield
+        if len(self.lines) == start:
+            self.line("pass")
+        self.depth -= 1
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def load(code: str, function: str, namespace: dict[str, Any]) -> Any:
+    filename = f"<hodsl {function} {digest(code)[:8]}>"
+    linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
+    namespace = dict(namespace)
+    exec(compile(code, filename, "exec"), namespace)
+    return namespace[function]

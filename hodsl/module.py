@@ -1,0 +1,221 @@
+"""`compile`, and the nn.Module that it returns."""
+
+import contextlib
+import functools
+import itertools
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hodsl.errors import HodslError, error_at
+from hodsl.grammar.parser import normal_name
+from hodsl.lowering.names import Kind
+from hodsl.plan import Plan, measured_plan, symbolic_plan
+from hodsl.runtime.callees import describe_callee, output_width
+from hodsl.runtime.domains import Domains
+from hodsl.runtime.operands import take_apart
+from hodsl.runtime.program import Call, Options, program
+from hodsl.stored import check_format, stamped
+from hodsl.tables.axes import describe
+
+_CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", "scatter", "numba")}
+
+
+def compile(source: str, *, strategy: str = "auto", backend: str = "auto", **bindings: Any) -> "Module":
+    """Compiles rules, such as `"h[i] = sum_j A[j,i] * mlp(x[j])"`, to an `nn.Module`.
+
+    `bindings` are the modules, functions, parameters, tensors and numbers that the rules name.
+    `strategy` is "auto", "sparse" or "masked", and `backend` is "auto", "scatter" or "numba".
+    """
+    return Module(source, strategy, backend, bindings)
+
+
+class Module(nn.Module):
+    """Compiled rules. Call it with its `inputs` by name, or with a mapping or a PyG object that has them."""
+
+    def __init__(self, source: str, strategy: str, backend: str, bindings: Mapping[str, Any]) -> None:
+        super().__init__()
+        if not isinstance(source, str):
+            raise HodslError(f"the rules must be a string, not {describe(source)}")
+        for option, value in (("strategy", strategy), ("backend", backend)):
+            if value not in _CHOICES[option]:
+                raise HodslError(f"{option} must be one of {', '.join(_CHOICES[option])}, not {value!r}")
+        bindings = {normal_name(name): value for name, value in bindings.items()}
+        kinds = tuple((name, _kind(name, value)) for name, value in bindings.items())
+        self._rules = {"source": source, "strategy": strategy, "backend": backend, "kinds": kinds}
+        self._start()
+        for name, value in bindings.items():
+            if hasattr(self, name) or not name.isidentifier():
+                raise HodslError(
+                    f"a binding cannot be named {name!r}, which the module itself uses; choose another name"
+                )
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+                self.register_buffer(name, value)
+            else:
+                setattr(self, name, value)
+
+    def _start(self) -> None:
+        with _shallow_enough():
+            self._program = program(self._rules["source"], self._rules["kinds"])
+        self._bound: tuple[list[Any], Options] | None = None
+        self._grids: Any = None  # tables over plain tensors have no pattern to live on, so the last call's live here
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the inputs, in order of first use."""
+        return self._program.inputs
+
+    def forward(self, data: Any = None, /, **tensors: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._run)(data, tensors)
+        return self._run(data, tensors)
+
+    def _run(self, data: Any, tensors: dict[str, Any]) -> Any:
+        bindings = self._bindings()
+        call = self._prepare(data, tensors, bindings)
+        with _shallow_enough():
+            results = call.run(bindings, self._floating(call))
+        self.__dict__["_grids"] = call.frame.grids
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def plan(self, data: Any = None, /, **tensors: Any) -> Plan:
+        """How these inputs are computed; with none, the steps for typical ones.
+
+        It runs the rules once to learn the sizes, and leaves running statistics and random numbers as they were.
+        """
+        bindings = self._bindings()
+        if data is None and not tensors:
+            with _shallow_enough():
+                return symbolic_plan(self._program, self._options(bindings))
+        call, trace = self._prepare(data, tensors, bindings), []  # type: ignore[var-annotated]
+        with self._without_effects(call.frame.device), _shallow_enough():
+            call.run(bindings, self._floating(call), trace)
+        self.__dict__["_grids"] = call.frame.grids
+        return measured_plan(call, trace)
+
+    @contextlib.contextmanager
+    def _without_effects(self, device: torch.device) -> Iterator[None]:
+        kept = [
+            (module, name, buffer) for module in self.modules() for name, buffer in module.named_buffers(recurse=False)
+        ]
+        kept = [entry for entry in kept if not nn.parameter.is_lazy(entry[2])]
+        try:
+            for module, name, buffer in kept:
+                setattr(module, name, buffer.clone())
+            devices = [] if device.type == "cpu" else [device]
+            with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
+                yield
+        finally:
+            for module, name, buffer in kept:
+                setattr(module, name, buffer)
+
+    def _bindings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name, _ in self._rules["kinds"]}
+
+    def _options(self, bindings: Mapping[str, Any]) -> Options:
+        """Bindings may be replaced at any time, but seldom are."""
+        current = [value for value in bindings.values() if not isinstance(value, Tensor)]
+        bound = self._bound
+        if bound is None or len(bound[0]) != len(current) or any(old is not new for old, new in zip(bound[0], current)):
+            described = []
+            for name, kind in self._rules["kinds"]:
+                if _kind(name, value := bindings[name]) != kind:
+                    raise HodslError(f"{name} was a {kind} when the rules were compiled, and must stay one")
+                if kind != "tensor":
+                    described.append((name, describe_callee(value) if kind == "function" else _number_text(value)))
+            width = max(map(output_width, current), default=0)
+            bound = self._bound = (
+                current,
+                Options(self._rules["strategy"], self._rules["backend"], tuple(described), width),
+            )
+        return bound[1]
+
+    def _prepare(self, data: Any, tensors: dict[str, Any], bindings: Mapping[str, Any]) -> Call:
+        names, inputs = self._program.names, self._program.inputs
+        batch, graphs = None if "batch" in inputs else tensors.pop("batch", None), None
+        if tensors.keys() - inputs:
+            tensors = {normal_name(name): value for name, value in tensors.items()}
+            if unknown := sorted(tensors.keys() - inputs):
+                raise HodslError(f"{', '.join(unknown)}: no such input; the rules read {', '.join(inputs) or 'none'}")
+        if data is not None:
+            tensors = {name: value for name in inputs if (value := _field(data, name)) is not None} | tensors
+            if batch is None:
+                batch, graphs = _batch_of(data, inputs)
+        operands = []
+        for tensor in names.operands:
+            value = (tensors if tensor.origin == "input" else bindings).get(tensor.written)
+            if value is None:
+                call = ", ".join(f"{name}=..." for name in inputs)
+                raise error_at(
+                    f"the input {tensor.written} is missing", [tensor.span], f"pass it by name:  layer({call})"
+                )
+            operands.append(take_apart(tensor, value))
+        with _shallow_enough():
+            return Call(
+                self._program, operands, Domains(operands, names.shared, batch, graphs), self._options(bindings)
+            )
+
+    def _floating(self, call: Call) -> torch.dtype:
+        """The inputs' precision; failing that the weights', and then the default."""
+        inputs = (operand.values for operand in call.operands if operand.tensor.origin == "input")
+        for tensors in (inputs, itertools.chain(self.parameters(), self.buffers())):
+            if dtypes := {tensor.dtype for tensor in tensors if tensor is not None and tensor.is_floating_point()}:
+                return functools.reduce(torch.promote_types, dtypes)
+        return torch.get_default_dtype()
+
+    def extra_repr(self) -> str:
+        return "\n".join(line.strip() for line in self._rules["source"].strip().splitlines())
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return stamped({name: value for name, value in state.items() if name not in ("_program", "_bound", "_grids")})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(state)
+        super().__setstate__(state)
+        self._start()
+
+
+class _shallow_enough:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        if kind is RecursionError:
+            raise HodslError("a rule is too long or too deeply nested; split it into several statements")
+
+
+def _kind(name: str, value: Any) -> Kind:
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return "tensor"
+    if isinstance(value, numbers.Real):
+        return "number"
+    if callable(value) and not isinstance(value, type):
+        return "function"
+    raise HodslError(
+        f"{name} is bound to {'a class' if isinstance(value, type) else describe(value)}; bind a module, a function, "
+        "a parameter, a plain tensor or a number, and pass sparse tensors when you call the layer"
+    )
+
+
+def _number_text(value: Any) -> str:
+    whole = isinstance(value, numbers.Integral) and abs(int(value)) < 2**63
+    return repr(int(value) if whole else float(value))
+
+
+def _field(data: Any, name: str) -> Any:
+    if isinstance(data, Tensor) or not hasattr(data, "keys"):
+        raise HodslError(f"pass the inputs by name, or in a mapping or a PyG object, not as {describe(data)}")
+    return data[name] if name in data else None  # noqa: SIM401 (a PyG object has no `get` with a default)
+
+
+def _batch_of(data: Any, inputs: tuple[str, ...]) -> tuple[Any, int | None]:
+    """The batch vectors of a PyG Batch, with those that `follow_batch` made, and its number of graphs."""
+    batch = _field(data, "batch")
+    followed = {name: vector for name in inputs if (vector := _field(data, f"{name}_batch")) is not None}
+    if followed and not isinstance(batch, Mapping):
+        batch = followed | {None: batch}
+    return batch, getattr(data, "num_graphs", None)

@@ -1,0 +1,197 @@
+"""A planned step at run time: specialised on its operands' features at first sight, then only called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hodsl.backends.fused import fused
+from hodsl.backends.masked import MaskedEmitter
+from hodsl.backends.numba.kernel import NumbaKernel
+from hodsl.backends.scatter import ScatterEmitter
+from hodsl.errors import HodslError, Span, error_at
+from hodsl.ir import rules
+from hodsl.ir.formulas import Entry
+from hodsl.ir.rules import Define, Invoke
+from hodsl.ir.specialise import in_primitives, specialise
+from hodsl.ir.terms import Loop, Messages
+from hodsl.runtime.callees import first_layer, is_stock, takes
+from hodsl.tables.axes import describe
+from hodsl.tables.frame import Frame
+from hodsl.tables.limits import TableError, check_size
+from hodsl.tables.patterns import snapshot
+from hodsl.tables.search import take
+
+
+class Ran(NamedTuple):
+    """What a plan reports of a step."""
+
+    shape: torch.Size
+    memory: int
+    variant: Variant | None = None
+    function: nn.Module | None = None
+
+
+@dataclass
+class Run:
+    """One call of a program."""
+
+    frame: Frame
+    floating: torch.dtype  # for a result that no floating operand decides
+    trace: list[Ran] | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    loop: Loop
+    backend: str
+    function: Callable[..., Any]
+    operands: tuple[tuple[int, torch.dtype], ...]  # which of the step's operands the loop takes, and as what
+    dtype: torch.dtype
+    row_bytes: int
+    code: Callable[[], list[str]]
+
+
+class LoopStep:
+    def __init__(self, step: Define, backend: str, weak: frozenset[str], internal: frozenset[str]) -> None:
+        """Operands that are `weak` when scalar, or `internal`, do not decide the result's precision."""
+        self.step, self.weak, self.internal = step, weak, internal
+        self.backend = "scatter" if step.strategy == "masked" else backend
+        self.names = rules.reads(step)
+        self.variants: dict[tuple, Variant] = {}
+
+    def __call__(self, run: Run, *operands: Tensor) -> Tensor:
+        frame = run.frame
+        key = (run.floating, frame.device.type, *[(operand.shape[1:], operand.dtype) for operand in operands])
+        if (variant := self.variants.get(key)) is None:
+            variant = self.variants[key] = self.specialise(run, operands)
+        try:
+            check_size(frame.pattern(self.step.rows.relation).count, variant.row_bytes, frame.device)
+            result = variant.function(frame, *[_as(operands[n], dtype) for n, dtype in variant.operands])
+        except TableError as error:
+            raise located(error, self.step.span) from None
+        result = _as(result if self.backend == "scatter" else result[0], variant.dtype)
+        if run.trace is not None:
+            run.trace.append(Ran(result.shape, result.nbytes, variant))
+        return result
+
+    def specialise(self, run: Run, operands: Sequence[Tensor]) -> Variant:
+        named = dict(zip(self.names, operands))
+        floats = [
+            run.floating if name in self.internal else operand.dtype
+            for name, operand in named.items()
+            if operand.is_floating_point() and not (name in self.weak and operand.dim() == 1)
+        ]
+        nominal = functools.reduce(torch.promote_types, floats or [run.floating])
+        floating = torch.promote_types(nominal, torch.float32)
+        dtypes = {name: floating if operand.is_floating_point() else torch.int64 for name, operand in named.items()}
+        loop = specialise(self.step, {name: (tuple(named[name].shape[1:]), dtypes[name]) for name in named}, floating)
+        result = loop.outputs[0][1]
+        function: Callable[..., Any]
+        if self.backend == "scatter":
+            function = emitted = (MaskedEmitter if self.step.strategy == "masked" else ScatterEmitter)(
+                loop, run.frame.device
+            ).emit()
+            code = lambda: [emitted.code]  # noqa: E731
+        else:
+            loop = in_primitives(loop)
+            function = kernels = fused(loop, NumbaKernel)
+            code = kernels.code
+        taken = tuple((self.names.index(name), dtypes[name]) for name in loop.operands)
+        dtype = nominal if result.dtype.is_floating_point and not self.step.internal else result.dtype
+        return Variant(loop, self.backend, function, taken, dtype, result.size * result.dtype.itemsize, code)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def located(error: TableError, span: Span) -> HodslError:
+    return error_at(error.args[0], [span], *error.args[1:])
+
+
+class CallStep:
+    def __init__(self, step: Invoke, borrowed: Sequence[bool]) -> None:
+        """An argument is `borrowed` if something else reads it too."""
+        self.step, self.borrowed = step, borrowed
+
+    def __call__(self, run: Run, function: Any, *arguments: Tensor) -> Tensor:
+        step, frame = self.step, run.frame
+        first = first_layer(function)
+        if first is None and any(self.borrowed):  # it may work in place
+            arguments = tuple(value.clone() if lent else value for value, lent in zip(arguments, self.borrowed))
+        elif first is not None and takes(first) == "floats" and not arguments[0].is_floating_point():
+            arguments = (arguments[0].to(run.floating), *arguments[1:])
+        options = {}
+        try:
+            rows = frame.pattern(step.rows.relation).count
+            if step.messages:
+                segments = frame.segments(step.rows, Messages(step.messages, step.rows.indices, step.messages))
+                order = segments.order
+                arguments = tuple(
+                    part.clone() if order is None else take(part, order) for part in (*arguments, segments.index)
+                )
+                options = {"dim_size": rows}
+        except TableError as error:
+            raise located(error, step.span) from None
+        try:
+            result = function(*arguments, **options)
+        except Exception as error:
+            problem = error_at(f"{step.function} failed on {' and '.join(map(describe, arguments))}", [step.span])
+            if is_stock(function) and type(error) in (RuntimeError, IndexError, ValueError, TypeError):
+                raise HodslError(
+                    f"{problem}\n  {error}\n  make {step.function} fit these arguments, which have a row for each tuple"
+                ) from error
+            error.add_note(str(problem))
+            raise
+        if (
+            not isinstance(result, Tensor)
+            or result.shape[:1] != (rows,)
+            or result.layout != torch.strided
+            or result.is_complex()
+        ):
+            advice = f"it must return one real tensor [{rows}, *features], with a row for each tuple"
+            raise error_at(f"{step.function} returned {describe(result)}", [step.span], advice)
+        if result.device != frame.device:
+            raise error_at(
+                f"{step.function} returned a tensor on {result.device}", [step.span], f"keep it on {frame.device}"
+            )
+        if run.trace is not None:
+            run.trace.append(
+                Ran(result.shape, result.nbytes, None, function if isinstance(function, nn.Module) else None)
+            )
+        return result
+
+
+class Watch:
+    """Shows the frame the values of a tensor that a condition reads."""
+
+    def __init__(self, entry: Entry, span: Span, compared: bool) -> None:
+        self.entry, self.span, self.compared = entry, span, compared
+
+    def __call__(self, run: Run, values: Tensor) -> None:
+        name, frame = self.entry.name, run.frame
+        if values.shape[1:].numel() == 1:
+            frame.snapshots[name] = snapshot(frame.pattern(self.entry.at.relation), name, values)
+        elif self.compared:
+            problem = f"a comparison needs one number a tuple, but this has features {list(values.shape[1:])}"
+            raise error_at(problem, [self.span], "reduce them on a line of its own, for instance with norm or dot")
+        else:
+            frame.snapshots[name] = None
+
+
+class NotAMask:
+    """Checks that a module's result, which the plan took for features, is not a mask."""
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+
+    def __call__(self, run: Run, values: Tensor) -> None:
+        if values.dtype == torch.bool and values.shape[1:].numel() == 1:
+            problem = "this condition has two readings: where the module's result is stored, or where it is true"
+            raise error_at(problem, [self.span], f"for true, write:  {self.span.text} != 0")
