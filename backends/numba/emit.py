@@ -53,14 +53,15 @@ class _Emitter:
     def emit(self) -> KernelSource:
         source, outputs = self.source, self.loop.outputs
         self.hoist((term for _, term in outputs), lambda term: not term.free and not term.ops & {"reduce", "holds"})
-        with (
-            source.block(f"while (first := claim(job, {NEXT_ROW}, job[{CHUNK}])) < job[{ROWS}]:"),
-            source.block(f"for row in range(first, min(first + job[{CHUNK}], job[{ROWS}])):"),
-        ):
-            for walk in passes(self.loop):
-                self.reduce(walk)
-            for name, term in outputs:
-                self.assign(View.dense(self.pointers[name], (f"row * {term.size}",), term.shape), term)
+        with source.block("while True:"):
+            source.line(f"first = claim(job, {NEXT_ROW}, job[{CHUNK}])  # the threads take rows a chunk at a time")
+            with source.block(f"if first >= job[{ROWS}]:"):
+                source.line("break")
+            with source.block(f"for row in range(first, min(first + job[{CHUNK}], job[{ROWS}])):"):
+                for walk in passes(self.loop):
+                    self.reduce(walk)
+                for name, term in outputs:
+                    self.assign(View.dense(self.pointers[name], (f"row * {term.size}",), term.shape), term)
         dtypes = [_DTYPES[term.dtype] for term in (*self.loop.operands.values(), *dict(outputs).values())]
         dtypes += ["boolean" if column.kind == "flags" else "int32" for column in self.columns]
         names = [*self.pointers.values(), *self.columns.values()]
