@@ -54,7 +54,7 @@ INPUTS = {
 INDEXED_BINDINGS = {"R": Operand("r", VECTOR, plain=True), "c": Operand("r", plain=True)}
 
 # Every non-scalar feature is floating, so any of them may go into a Linear.
-CONSTANTS = {SCALAR: ["2", "0.5", "1", "half", "three", "eps"], VECTOR: ["bias"]}
+CONSTANTS = {SCALAR: ["2", "0.5", "1", "ratio", "three", "eps"], VECTOR: ["bias"]}
 CONSTRUCTORS = {
     SCALAR: [],
     SINGLE: [("dot({}, {})", VECTOR, VECTOR), ("norm({})", VECTOR), ("dot({}, {})", WIDE, WIDE), ("score({})", VECTOR)],
@@ -333,7 +333,7 @@ def parameter(*shape):
 
 
 BINDINGS = {
-    "half": lambda: 0.5,
+    "ratio": lambda: 0.5,
     "three": lambda: 3,
     "threshold": lambda: 0.61,
     "eps": parameter,
