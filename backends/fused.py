@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +22,13 @@ class Kernel(Protocol):
     def __call__(self, frame: Frame, operands: Sequence[Tensor]) -> tuple[Tensor, ...]: ...
 
 
+class _Gradient(NamedTuple):
+    """Places are in a list of the saved tensors, the incoming gradients, and then each step's outputs."""
+
+    steps: list[tuple[FusedLoop, list[int]]]
+    results: list[int | None]
+
+
 class FusedLoop:
     """Takes the tensors in `loop.operands`, and gives those in `loop.outputs`, followed by any statistics."""
 
@@ -31,16 +38,24 @@ class FusedLoop:
         self.inputs = tuple(self.loop.operands)
         self.outputs = tuple(name for name, _ in self.loop.outputs)
         self.constant = [n for n, (_, term) in enumerate(self.loop.outputs) if not differentiable(term)]
-        self._gradients: dict[tuple, tuple[Backward, list[FusedLoop]]] = {}
+        self._gradients: dict[tuple, _Gradient] = {}
         self._saved: dict[tuple[bool, ...], list[int]] = {}
 
     def __call__(self, frame: Frame, *operands: Tensor) -> tuple[Tensor, ...]:
         return _Fused.apply(self, frame, *operands)
 
-    def gradient(self, given: tuple[bool, ...], wanted: tuple[bool, ...]) -> tuple[Backward, list[FusedLoop]]:
+    def gradient(self, given: tuple[bool, ...], wanted: tuple[bool, ...]) -> _Gradient:
         if (given, wanted) not in self._gradients:
             plan = self._backward(given, wanted)
-            self._gradients[given, wanted] = plan, [fused(loop, self.make_kernel) for loop in plan.loops]
+            loops = [fused(loop, self.make_kernel) for loop in plan.loops]
+            names = [(self.inputs + self.outputs)[n] for n in self.saved(wanted)]
+            names += [plan.incoming.get(name, "") for name in self.outputs]
+            steps = []
+            for loop in loops:
+                steps.append((loop, [names.index(name) for name in loop.inputs]))
+                names += loop.outputs
+            results = [names.index(plan.results[name]) if name in plan.results else None for name in self.inputs]
+            self._gradients[given, wanted] = _Gradient(steps, results)
         return self._gradients[given, wanted]
 
     def _backward(self, given: tuple[bool, ...], wanted: tuple[bool, ...]) -> Backward:
@@ -58,11 +73,19 @@ class FusedLoop:
     def code(self) -> list[str]:
         """The kernel, and those of its first derivative."""
         given = tuple(n == 0 for n in range(len(self.outputs)))
-        _, loops = self.gradient(given, (True,) * len(self.inputs))
-        return [self.kernel.code, *(loop.kernel.code for loop in loops)]
+        steps = self.gradient(given, (True,) * len(self.inputs)).steps
+        return [self.kernel.code, *(loop.kernel.code for loop, _ in steps)]
 
 
 fused = functools.lru_cache(maxsize=1024)(FusedLoop)
+
+
+def _has_memory(tensor: Tensor | None) -> bool:
+    """The wrappers of torch.func have none, and only `apply` can take them off."""
+    try:
+        return tensor is None or tensor.data_ptr() >= 0
+    except RuntimeError:
+        return False
 
 
 class _Fused(torch.autograd.Function):
@@ -74,21 +97,22 @@ class _Fused(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
         loop, ctx.frame = ctx.loop, _ = inputs[:2]
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[output[n] for n in loop.constant])
+        if loop.constant:
+            ctx.mark_non_differentiable(*[output[n] for n in loop.constant])
         if any(wanted := ctx.needs_input_grad[2:]):
             tensors = inputs[2:] + output
             ctx.save_for_backward(*[tensors[n] for n in loop.saved(wanted)])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
-        loop, wanted = ctx.loop, ctx.needs_input_grad[2:]
-        plan, loops = loop.gradient(tuple(gradient is not None for gradient in gradients), wanted)
-        names = loop.inputs + loop.outputs
-        known = {names[n]: tensor for n, tensor in zip(loop.saved(wanted), ctx.saved_tensors)}
-        known |= {plan.incoming[name]: grad for name, grad in zip(loop.outputs, gradients) if name in plan.incoming}
-        for step in loops:
-            known.update(zip(step.outputs, step(ctx.frame, *[known[name] for name in step.inputs])))
-        return None, None, *[known[plan.results[name]] if name in plan.results else None for name in loop.inputs]
+        given = tuple([gradient is not None for gradient in gradients])
+        steps, results = ctx.loop.gradient(given, ctx.needs_input_grad[2:])
+        known = [*ctx.saved_tensors, *gradients]
+        direct = not torch.is_grad_enabled() and all(map(_has_memory, known))
+        for loop, places in steps:
+            operands = [known[place] for place in places]
+            known += loop.kernel(ctx.frame, operands) if direct else loop(ctx.frame, *operands)
+        return None, None, *[None if place is None else known[place] for place in results]
 
     @staticmethod
     def vmap(info: Any, axes: tuple, *arguments: Any) -> tuple:

@@ -74,14 +74,13 @@ class Column(NamedTuple):
     messages: Messages | None
     of: Formula | None = None
 
-    def formulas(self, rows: Stored) -> tuple[Formula, ...]:
+    def fetch(self, frame: Frame, rows: Stored, padding: int = 0) -> Tensor:
+        """Row numbers are followed by `padding` zeros, so that a kernel can look ahead."""
         grouping = (self.messages.table, Stored(rows.relation, self.messages.by)) if self.messages else (rows,)
-        return (*grouping, self.of) if self.of else grouping
+        formulas = (*grouping, self.of) if self.of else grouping
+        return frame.table(("column", self.kind, padding), formulas, lambda: self._build(frame, rows, padding))
 
-    def fetch(self, frame: Frame, rows: Stored) -> Tensor:
-        return frame.table(("column", self.kind), self.formulas(rows), lambda: self._build(frame, rows))
-
-    def _build(self, frame: Frame, rows: Stored) -> Tensor:
+    def _build(self, frame: Frame, rows: Stored, padding: int) -> Tensor:
         segments = frame.segments(rows, self.messages) if self.messages else None
         if segments and self.of is None:
             return segments.starts.to(torch.int32)
@@ -92,4 +91,5 @@ class Column(NamedTuple):
         else:
             assert self.of
             column = frame.flags(scope, self.of)
-        return column.contiguous() if segments is None or segments.order is None else take(column, segments.order)
+        column = column if segments is None or segments.order is None else take(column, segments.order)
+        return torch.nn.functional.pad(column, (0, padding))

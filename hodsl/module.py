@@ -1,7 +1,6 @@
 """`compile`, and the nn.Module that it returns."""
 
 import contextlib
-import functools
 import itertools
 import numbers
 from collections.abc import Iterator, Mapping
@@ -10,18 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hodsl.errors import HodslError, error_at
+from hodsl.errors import HodslError
 from hodsl.grammar.parser import normal_name
 from hodsl.lowering.names import Kind
 from hodsl.plan import Plan, measured_plan, symbolic_plan
+from hodsl.runtime.call import Call
 from hodsl.runtime.callees import describe_callee, output_width
-from hodsl.runtime.domains import Domains
-from hodsl.runtime.operands import take_apart
-from hodsl.runtime.program import Call, Options, program
+from hodsl.runtime.inputs import gather_inputs
+from hodsl.runtime.program import Options, program
+from hodsl.runtime.steps import Ran
 from hodsl.stored import check_format, stamped
 from hodsl.tables.axes import describe
 
 _CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", "scatter", "numba")}
+_TOO_DEEP = "a rule is too long or too deeply nested; split it into several statements"
 
 
 def compile(source: str, *, strategy: str = "auto", backend: str = "auto", **bindings: Any) -> "Module":
@@ -58,8 +59,10 @@ class Module(nn.Module):
                 setattr(self, name, value)
 
     def _start(self) -> None:
-        with _shallow_enough():
+        try:
             self._program = program(self._rules["source"], self._rules["kinds"])
+        except RecursionError:
+            raise HodslError(_TOO_DEEP) from None
         self._bound: tuple[list[Any], Options] | None = None
         self._grids: Any = None  # tables over plain tensors have no pattern to live on, so the last call's live here
 
@@ -74,27 +77,31 @@ class Module(nn.Module):
         return self._run(data, tensors)
 
     def _run(self, data: Any, tensors: dict[str, Any]) -> Any:
-        bindings = self._bindings()
-        call = self._prepare(data, tensors, bindings)
-        with _shallow_enough():
-            results = call.run(bindings, self._floating(call))
-        self.__dict__["_grids"] = call.frame.grids
+        _, results = self._call(data, tensors, None)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _call(self, data: Any, tensors: dict[str, Any], trace: list[Ran] | None) -> tuple[Call, list[Any]]:
+        bindings = self._bindings()
+        operands, batch = gather_inputs(self._program, data, tensors, bindings)
+        try:
+            call = Call(self._program, operands, batch, self._options(bindings))
+            with contextlib.nullcontext() if trace is None else self._without_effects(call.frame.device):
+                results = call.run(bindings, call.setting.floating or self._precision(), trace)
+        except RecursionError as error:
+            raise HodslError(_TOO_DEEP) from error
+        if call.frame.grids:
+            self.__dict__["_grids"] = call.frame.grids
+        return call, results
 
     def plan(self, data: Any = None, /, **tensors: Any) -> Plan:
         """How these inputs are computed; with none, the steps for typical ones.
 
         It runs the rules once to learn the sizes, and leaves running statistics and random numbers as they were.
         """
-        bindings = self._bindings()
         if data is None and not tensors:
-            with _shallow_enough():
-                return symbolic_plan(self._program, self._options(bindings))
-        call, trace = self._prepare(data, tensors, bindings), []  # type: ignore[var-annotated]
-        with self._without_effects(call.frame.device), _shallow_enough():
-            call.run(bindings, self._floating(call), trace)
-        self.__dict__["_grids"] = call.frame.grids
-        return measured_plan(call, trace)
+            return symbolic_plan(self._program, self._options(self._bindings()))
+        trace: list[Ran] = []
+        return measured_plan(self._call(data, tensors, trace)[0], trace)
 
     @contextlib.contextmanager
     def _without_effects(self, device: torch.device) -> Iterator[None]:
@@ -133,38 +140,10 @@ class Module(nn.Module):
             )
         return bound[1]
 
-    def _prepare(self, data: Any, tensors: dict[str, Any], bindings: Mapping[str, Any]) -> Call:
-        names, inputs = self._program.names, self._program.inputs
-        batch, graphs = None if "batch" in inputs else tensors.pop("batch", None), None
-        if tensors.keys() - inputs:
-            tensors = {normal_name(name): value for name, value in tensors.items()}
-            if unknown := sorted(tensors.keys() - inputs):
-                raise HodslError(f"{', '.join(unknown)}: no such input; the rules read {', '.join(inputs) or 'none'}")
-        if data is not None:
-            tensors = {name: value for name in inputs if (value := _field(data, name)) is not None} | tensors
-            if batch is None:
-                batch, graphs = _batch_of(data, inputs)
-        operands = []
-        for tensor in names.operands:
-            value = (tensors if tensor.origin == "input" else bindings).get(tensor.written)
-            if value is None:
-                call = ", ".join(f"{name}=..." for name in inputs)
-                raise error_at(
-                    f"the input {tensor.written} is missing", [tensor.span], f"pass it by name:  layer({call})"
-                )
-            operands.append(take_apart(tensor, value))
-        with _shallow_enough():
-            return Call(
-                self._program, operands, Domains(operands, names.shared, batch, graphs), self._options(bindings)
-            )
-
-    def _floating(self, call: Call) -> torch.dtype:
-        """The inputs' precision; failing that the weights', and then the default."""
-        inputs = (operand.values for operand in call.operands if operand.tensor.origin == "input")
-        for tensors in (inputs, itertools.chain(self.parameters(), self.buffers())):
-            if dtypes := {tensor.dtype for tensor in tensors if tensor is not None and tensor.is_floating_point()}:
-                return functools.reduce(torch.promote_types, dtypes)
-        return torch.get_default_dtype()
+    def _precision(self) -> torch.dtype:
+        """For results that no floating input decides."""
+        weights = itertools.chain(self.parameters(), self.buffers())
+        return next((weight.dtype for weight in weights if weight.is_floating_point()), torch.get_default_dtype())
 
     def extra_repr(self) -> str:
         return "\n".join(line.strip() for line in self._rules["source"].strip().splitlines())
@@ -177,15 +156,6 @@ class Module(nn.Module):
         check_format(state)
         super().__setstate__(state)
         self._start()
-
-
-class _shallow_enough:
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        if kind is RecursionError:
-            raise HodslError("a rule is too long or too deeply nested; split it into several statements")
 
 
 def _kind(name: str, value: Any) -> Kind:
@@ -204,18 +174,3 @@ def _kind(name: str, value: Any) -> Kind:
 def _number_text(value: Any) -> str:
     whole = isinstance(value, numbers.Integral) and abs(int(value)) < 2**63
     return repr(int(value) if whole else float(value))
-
-
-def _field(data: Any, name: str) -> Any:
-    if isinstance(data, Tensor) or not hasattr(data, "keys"):
-        raise HodslError(f"pass the inputs by name, or in a mapping or a PyG object, not as {describe(data)}")
-    return data[name] if name in data else None  # noqa: SIM401 (a PyG object has no `get` with a default)
-
-
-def _batch_of(data: Any, inputs: tuple[str, ...]) -> tuple[Any, int | None]:
-    """The batch vectors of a PyG Batch, with those that `follow_batch` made, and its number of graphs."""
-    batch = _field(data, "batch")
-    followed = {name: vector for name in inputs if (vector := _field(data, f"{name}_batch")) is not None}
-    if followed and not isinstance(batch, Mapping):
-        batch = followed | {None: batch}
-    return batch, getattr(data, "num_graphs", None)

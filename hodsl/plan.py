@@ -17,7 +17,8 @@ from hodsl.ir.terms import Loop, Term, in_order
 from hodsl.ir.text import entry_text, formula_text, step_text
 from hodsl.lowering.lower import Signature, Storage
 from hodsl.planner.sizes import DomainSize, Sizes
-from hodsl.runtime.program import Call, Options, Program
+from hodsl.runtime.call import Call
+from hodsl.runtime.program import Options, Program
 from hodsl.runtime.steps import Ran
 from hodsl.tables.frame import Frame
 
@@ -151,8 +152,9 @@ def _describe(program: Program, steps: Sequence[Step], backend: str, why: str, f
 
 
 def measured_plan(call: Call, trace: Sequence[Ran]) -> Plan:
-    description = _describe(call.program, call.driver.steps, call.backend, call.why_backend, call.frame)
-    code = [call.driver.code]
+    setting = call.setting
+    description = _describe(call.program, setting.driver.steps, setting.backend, setting.why_backend, call.frame)
+    code = [setting.driver.code]
     for step, ran in zip(description["steps"], trace):
         step |= {"rows": ran.shape[0], "features": list(ran.shape[1:]), "memory": ran.memory}
         if ran.variant:

@@ -13,7 +13,7 @@ from torch import Tensor
 from hodsl.backends.segments import by_row, segment_extreme
 from hodsl.errors import HodslError
 from hodsl.stored import check_format, stamped
-from hodsl.tables.axes import Axis, axes_of_batch, batched_axis, describe, is_integer, stored_axis
+from hodsl.tables.axes import Axis, batched_axis, describe, fit_axes, is_integer, read_vectors, stored_axis
 from hodsl.tables.blocks import padded_positions
 from hodsl.tables.cache import cached
 from hodsl.tables.frame import Segments
@@ -52,7 +52,8 @@ class SparseTensor:
         if reduce not in (None, *_REDUCTIONS):
             raise HodslError(f"reduce must be one of {', '.join(_REDUCTIONS)}, not {reduce!r}")
         check_values(values, indices.shape[1], indices.device)
-        self._store(indices, values, axes_of_batch(batch, sizes, indices.device), reduce)
+        vectors = None if batch is None else read_vectors(batch, indices.device)
+        self._store(indices, values, fit_axes(vectors, sizes, indices.device), reduce)
 
     def _store(self, indices: Tensor, values: Tensor | None, axes: Axes, reduce: str | None) -> None:
         if values is None and reduce == "sum":

@@ -15,13 +15,18 @@ from hodsl.ir.operators import OPERATORS
 from hodsl.ir.terms import Loop, Messages, Term, elementwise, in_order, select
 
 # A job is an array of integers: these, then the addresses of the operands, the outputs and the columns.
-JOB_HEADER = ROWS, CHUNK, NEXT_ROW, WORKSPACE, NEXT_WORKSPACE = range(5)
+JOB_HEADER = ROWS, CHUNK, NEXT_ROW, STREAMING, WORKSPACE, NEXT_WORKSPACE = range(6)
+PREFETCH_DISTANCE = 16  # messages
 
 _LARGEST_ON_STACK = 1 << 17  # bytes of buffers; more go to the job's workspace
 _DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64", torch.bool: "boolean"}
 _FUNCTIONS = [name for name, operator in OPERATORS.items() if operator.derivative and not operator.infix]
 _IMPORTS = sorted(
-    [*_FUNCTIONS, *_DTYPES.values(), *"int32 inf nan kernel total cast load store pointer scratch claim".split()]
+    [
+        *_FUNCTIONS,
+        *_DTYPES.values(),
+        *"int32 inf nan kernel total cast load store write prefetch pointer scratch claim".split(),
+    ]
 )
 _VIEWS = ("load", "holds", "reduce", "buffer", "reshape", "expand", "slice")
 
@@ -41,11 +46,14 @@ def emit(loop: Loop) -> KernelSource:
 class _Emitter:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        self.source = Source([*_IMPORTS, *views.COUNTERS, "job", "first", "row", "m", "workspace", "range", "min"])
+        self.source = Source(
+            [*_IMPORTS, *views.COUNTERS, "job", "first", "row", "m", "streaming", "workspace", "range", "min"]
+        )
         self.pointers = {name: self.source.name(name) for name in (*loop.operands, *dict(loop.outputs))}
         self.uses = Counter(arg for term in loop.terms for arg in term.args) + Counter(dict(loop.outputs).values())
         self.columns: dict[Column, str] = {}
         self.buffers: list[str] = []
+        self.prefetched: set[tuple[Term, str]] = set()
         self.stack = self.workspace = 0
         self.known: ChainMap[Term, View] = ChainMap()
         self.messages: Messages | None = None  # those of the pass that is being emitted
@@ -67,6 +75,7 @@ class _Emitter:
         names = [*self.pointers.values(), *self.columns.values()]
         slots = enumerate(zip(names, dtypes), len(JOB_HEADER))
         setup = [f"{name} = pointer(job[{slot}], {dtype})" for slot, (name, dtype) in slots]
+        setup.append(f"streaming = job[{STREAMING}]")
         if self.workspace:
             setup.append(f"workspace = job[{WORKSPACE}] + claim(job, {NEXT_WORKSPACE}, {self.workspace})")
         function = source.name("compute_" + self.pointers[outputs[0][0]])
@@ -164,7 +173,11 @@ class _Emitter:
                 if not at.indices:
                     return View.dense(self.pointers[name], (), term.shape)
                 if self.messages or at is not self.loop.rows:
-                    position = f"{self.column(f'{name}_rows', Column('rows', self.messages, at))}[{position}]"
+                    rows = self.column(f"{name}_rows", Column("rows", self.messages, at))
+                    self.prefetch(term, f"{rows}[{position} + {PREFETCH_DISTANCE}]")
+                    position = f"{rows}[{position}]"
+                else:
+                    self.prefetch(term, f"(row + {PREFETCH_DISTANCE // 2})")
                 offset = self.source.assign(f"{name}_at", f"{position} * {term.size}")
                 return View.dense(self.pointers[name], (offset,), term.shape)
             case "reshape":
@@ -174,6 +187,11 @@ class _Emitter:
             case "slice":
                 return self.view(term.args[0]).narrow(term.data, term.shape[-1])
         return None
+
+    def prefetch(self, load: Term, row: str) -> None:
+        if load.size * load.dtype.itemsize >= 64 and (load, row) not in self.prefetched:
+            self.prefetched.add((load, row))
+            self.source.line(f"prefetch({self.pointers[load.data.name]}, {row} * {load.size}, {load.size})")
 
     def computed(self, term: Term) -> View:
         target = self.buffer("v", term).data
@@ -210,10 +228,16 @@ class _Emitter:
 
     def pointwise(self, target: View, term: Term, spelling: tuple[str, list[View]]) -> None:
         text, read = spelling
-        views.walk(self.source, term.shape, [target, *read], lambda at, *_: f"store({at[0]}, {text.format(*at[1:])})")
+        is_result = target.pointer in self.pointers.values()
+        statement = "write({}, {}, streaming)" if is_result else "store({}, {})"
+        views.walk(
+            self.source, term.shape, [target, *read], lambda at, *_: statement.format(at[0], text.format(*at[1:]))
+        )
 
     def total(self, target: View, summand: Term) -> None:
-        text, read = self.spell(summand, summand, [], self.is_inlined(summand) and summand.op not in ("concat", "total"))
+        text, read = self.spell(
+            summand, summand, [], self.is_inlined(summand) and summand.op not in ("concat", "total")
+        )
         once = views.is_one_vector_each(summand.shape, target, read)
         if not once:
             self.fill(target, "0")

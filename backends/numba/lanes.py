@@ -20,7 +20,9 @@ from hodsl.backends.numba.vectors import Vector
 float32, float64, int32, int64, boolean = types.float32, types.float64, types.int32, types.int64, types.boolean
 inf, nan = math.inf, math.nan
 
-_BYTE, _INT64 = ir.IntType(8), ir.IntType(64)
+_BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_LINE = 64
+_MOST_LINES = 32  # the hardware follows a longer row by itself
 
 
 def kernel(function: Callable) -> Any:
@@ -143,15 +145,57 @@ def load(_: Any, pointer: Any, offset: Any, width: Any) -> Any:
     return Lanes(pointer.dtype, width.literal_value)(pointer, offset, width), lower
 
 
+def _storing(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, int]:
+    pointer, offset, width, value = signature.args[:4]
+    address, alignment = _address(context, builder, pointer, values, offset, width.literal_value)
+    vector = _vector(context, builder, values[3], value, pointer.dtype, width.literal_value)
+    return (vector.convert("zext", _BYTE) if pointer.dtype == boolean else vector).value, address, alignment
+
+
 @intrinsic(prefer_literal=True)
 def store(_: Any, pointer: Any, offset: Any, width: Any, value: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address, alignment = _address(context, builder, pointer, values, offset, width.literal_value)
-        vector = _vector(context, builder, values[3], value, pointer.dtype, width.literal_value)
-        vector = vector.convert("zext", _BYTE) if pointer.dtype == boolean else vector
-        builder.store(vector.value, address, align=alignment)
+        builder.store(*_storing(context, builder, signature, values))
 
     return types.void(pointer, offset, width, value), lower
+
+
+@intrinsic(prefer_literal=True)
+def write(_: Any, pointer: Any, offset: Any, width: Any, value: Any, streaming: Any) -> Any:
+    """Stores a result; if `streaming`, whole cache lines go straight to memory. The next `claim` is their fence."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector, address, size = _storing(context, builder, signature, values)
+        misfit = builder.and_(
+            builder.or_(builder.ptrtoint(address, _INT64), _INT64(size * width.literal_value)), _INT64(_LINE - 1)
+        )
+        fits = builder.and_(cgutils.is_null(builder, misfit), cgutils.is_not_null(builder, values[4]))
+        with builder.if_else(fits) as (direct, cached):
+            with direct:
+                builder.store(vector, address, _LINE).set_metadata(
+                    "nontemporal", builder.module.add_metadata([_INT32(1)])
+                )
+                # Or LLVM would merge the two stores, and drop the hint.
+                builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+            with cached:
+                builder.store(vector, address, size)
+
+    return types.void(pointer, offset, width, value, streaming), lower
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, pointer: Any, offset: Any, width: Any) -> Any:
+    """Starts to load a row into the second-level cache, which can wait for far more lines than the first."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, size = _address(context, builder, pointer, values, offset, 1)
+        start = builder.bitcast(address, _BYTE.as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [start.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for line in range(0, width.literal_value * size, _LINE)[:_MOST_LINES]:
+            builder.call(function, [builder.gep(start, [_INT64(line)]), _INT32(0), _INT32(2), _INT32(1)])
+
+    return types.void(pointer, offset, width), lower
 
 
 @intrinsic

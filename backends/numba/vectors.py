@@ -137,7 +137,7 @@ def _split_exp(x: Vector) -> tuple[Vector, Vector]:
     # log 2 in two parts, the first short enough to multiply exactly.
     high, low = (0.6931471803691238, 1.9082149292705877e-10) if x.is_double else (0.693359375, -2.1219444005469057e-4)
     r = whole.call("fmuladd", -low, whole.call("fmuladd", -high, x))
-    return n, r * _polynomial(r, [1 / math.factorial(k) for k in range(1, 14 if x.is_double else 8)])
+    return n, r * _polynomial(r, [1 / math.factorial(k) for k in range(1, 14 if x.is_double else 7)])
 
 
 def exp(x: Vector) -> Vector:
@@ -147,7 +147,9 @@ def exp(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    return 1.0 / (1.0 + exp(-x))
+    # Beside the 1, exp may be rough where it is tiny, and overflow a little early, so one step will do.
+    n, p = _split_exp(_clamp(-x, -80.0, 710.0 if x.is_double else 89.0))
+    return 1.0 / (p + 1.0).call("fmuladd", _power_of_two(n, x), 1.0)
 
 
 def tanh(x: Vector) -> Vector:

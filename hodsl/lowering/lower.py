@@ -25,6 +25,7 @@ class Storage(NamedTuple):
     pattern: str | None = None  # None if plain; else the first input with the same tuples
     valued: bool = True
     boolean: bool = False
+    wide: bool = True  # it does not hold just one number a tuple, so it is no mask
     ordered: bool = True  # its tuples are sorted
 
 
@@ -87,7 +88,7 @@ class _Lowering:
         self.uses = Counter(names.tensors.values())
         self.conditions = [part for statement in names.program.statements for part in _conditions(statement)]
         for tensor in names.operands:
-            self.declare(tensor, storages.get(tensor.written, Storage()))
+            self.declare(tensor, storages.get(tensor.name, Storage(wide=False)))
 
     def declare(self, tensor: Tensor, storage: Storage) -> None:
         indices = tuple(Index(str(n), domain, domain in self.names.shared) for n, domain in enumerate(tensor.domains))
@@ -98,7 +99,7 @@ class _Lowering:
         plain = storage.pattern is None
         self.masks |= {tensor.name} if storage.boolean else set()
         values = tensor.name if storage.valued else None
-        self.ranges.facts[tensor] = Facts(rows, values, plain, mask=plain or storage.boolean)
+        self.ranges.facts[tensor] = Facts(rows, values, plain, mask=(plain or storage.boolean) and not storage.wide)
 
     def run(self) -> Lowered:
         for statement in self.names.program.statements:

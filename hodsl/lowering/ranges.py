@@ -22,7 +22,7 @@ from hodsl.grammar.syntax import (
     walk,
 )
 from hodsl.ir import formulas
-from hodsl.ir.formulas import FALSE, GRAPH, TRUE, And, Formula, Index, Indices, Or, Stored, Test, distinct, outside
+from hodsl.ir.formulas import GRAPH, TRUE, And, Formula, Index, Indices, Or, Stored, Test, distinct, outside
 from hodsl.ir.logic import all_of, any_of, as_formula, exists, join, negate, order
 from hodsl.ir.rules import Expr
 from hodsl.lowering.names import Names, Tensor
@@ -108,34 +108,24 @@ class Ranges:
     def group(self, node: Node) -> Group:
         return frozenset(self.indices(node)) - {GRAPH}
 
-    def present(self, node: Node, entry: Callable[[Entry], Formula] | None = None) -> Formula:
-        """With `entry`, only what that says of each entry is asked for, and conditions are not."""
+    def present(self, node: Node, only: Group | None = None) -> Formula:
+        """With `only`, anything but an entry with just those indices is taken to allow the tuple."""
         match node:
             case Entry():
-                return TRUE if self.of(node).everywhere else (entry or self.stored)(node)
+                return TRUE if self.of(node).everywhere else _only(self.stored(node), only)
             case Negation(value=inner) | Softmax(body=inner):
-                return self.present(inner, entry)
+                return self.present(inner, only)
             case Binary(operator="*" | "/"):
-                return all_of(self.present(node.left, entry), self.present(node.right, entry))
+                return all_of(self.present(node.left, only), self.present(node.right, only))
             case Binary(operator="+" | "-"):
-                return any_of(self.present(node.left, entry), self.present(node.right, entry))
+                return any_of(self.present(node.left, only), self.present(node.right, only))
             case Binary() | Call():
                 indexed = [child for child in syntax.children(node) if entries(child) or self.indices(child)]
-                return any_of(*(self.present(child, entry) for child in indexed)) if indexed else TRUE
+                return any_of(*(self.present(child, only) for child in indexed)) if indexed else TRUE
             case Conditional():
-                return any_of(
-                    *(
-                        all_of(self.holds(twin.condition, entry), self.present(twin.value, entry))
-                        for twin in twins(node)
-                    )
-                )
+                halves = [(self.condition(twin.condition), self.present(twin.value, only)) for twin in twins(node)]
+                return any_of(*(all_of(_only(condition, only), value) for condition, value in halves))
         return TRUE
-
-    def holds(self, condition: Node, entry: Callable[[Entry], Formula] | None) -> Formula:
-        if entry is None:
-            return self.condition(condition)
-        asked = [inner for inner in entries(condition) if entry(inner) is not TRUE]
-        return _only(self.condition(condition), {index for inner in asked for index in self.indices(inner)})
 
     def condition(self, node: Node) -> Formula:
         match node:
@@ -263,13 +253,14 @@ class Ranges:
         if len(free) <= 1:
             return TRUE
         exact = [entry for entry in entries(source.body, into_reductions=False) if self.group(entry) == free]
-        allowed = self.present(source.body, lambda entry: self.stored(entry) if self.group(entry) == free else TRUE)
-        alone = all_of(any_of(*map(self.stored, exact)), allowed) if exact else FALSE
+        alone = all_of(any_of(*map(self.stored, exact)), self.present(source.body, free))
         return any_of(alone, exists(self.reduced(source), self.messages(source), tuple(free)))
 
 
-def _only(formula: Formula, indices: set[Index]) -> Formula:
+def _only(formula: Formula, indices: Group | None) -> Formula:
     """`formula` with every atom taken as true, but for the entries that have exactly `indices`."""
+    if indices is None:
+        return formula
     if isinstance(formula, And | Or):
         return (all_of if isinstance(formula, And) else any_of)(*(_only(part, indices) for part in formula.parts))
     return formula if set(formula.free) == indices and not isinstance(formula, formulas.Order) else TRUE

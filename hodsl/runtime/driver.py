@@ -20,8 +20,8 @@ class Driver(NamedTuple):
     steps: tuple[Step, ...]
     code: str
     forward: Callable[..., tuple]
-    tensors: tuple[str, ...]  # its parameters: these values, then these bindings
-    functions: tuple[str, ...]
+    functions: tuple[str, ...]  # it takes the values of the operands that have some, and then these bindings
+    tests_values: bool
 
 
 def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend: str) -> Driver:
@@ -67,7 +67,7 @@ def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend
     source.line(f"return ({', '.join(map(variables.__getitem__, results))},)")
     parameters = ", ".join(["run", *map(variables.__getitem__, tensors + functions)])
     code = "\n".join([f"def forward({parameters}):", *source.lines]) + "\n"
-    return Driver(steps, code, load(code, "forward", namespace), tensors, functions)
+    return Driver(steps, code, load(code, "forward", namespace), functions, bool(checks))
 
 
 def _statement_of(names: Names, span: Span) -> syntax.Statement:

@@ -1,6 +1,7 @@
 """Takes each input of a call apart into its tuples and its features, whatever its storage."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -15,47 +16,71 @@ from hodsl.tensors import MaskedTensor, SparseTensor, check_values
 _patterns_of_torch_tensors = WeakTensorKeyDictionary()
 
 
-class Operand(NamedTuple):
-    tensor: Tensor
-    pattern: Pattern | None  # None if plain
-    values: torch.Tensor | None  # a row for each tuple; a plain tensor as it is
-    shape: tuple[int, ...]
-    device: torch.device
-    sides: tuple[int, ...] | None = None  # the padded shape, if it is masked
+class Operand:
+    __slots__ = ("tensor", "pattern", "values", "sides", "kind")
+
+    def __init__(self, tensor: Tensor, value: Any) -> None:
+        self.tensor = tensor
+        self.pattern: Pattern | None = None  # None if it is plain
+        self.values: torch.Tensor | None  # a row for each tuple; a plain tensor as it is
+        self.sides: tuple[int, ...] | None = None  # the padded shape, if it is masked
+        if isinstance(value, SparseTensor):
+            self.pattern, values = value.pattern, value.values
+        elif isinstance(value, MaskedTensor):
+            self.pattern, values, self.sides = value.pattern, value.rows(), value.sides
+        elif not isinstance(value, torch.Tensor):
+            advice = "pass a torch.Tensor, a hodsl.SparseTensor or a hodsl.MaskedTensor"
+            raise error_at(f"{tensor.written} is {describe(value)}", [tensor.span], advice)
+        elif value.layout == torch.strided:
+            values = value
+        else:
+            self.pattern, values = _from_torch_sparse(value)
+        self.values = values
+        # With the pattern, this settles everything about a call but the numbers.
+        self.kind: Hashable = None
+        if values is not None:
+            self.kind = values.shape, values.dtype, values.device, self.pattern is None, self.sides
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the index axes."""
+        if self.pattern:
+            return self.pattern.shape
+        assert self.values is not None
+        return tuple(self.values.shape[: len(self.tensor.domains)])
+
+    @property
+    def device(self) -> torch.device:
+        holder = self.pattern or self.values
+        assert holder is not None
+        return holder.device
+
+    @property
+    def width(self) -> int:
+        """How many numbers a tuple holds."""
+        leading = 1 if self.pattern else len(self.tensor.domains) or int(self.tensor.origin == "input")
+        return 1 if self.values is None else self.values.shape[leading:].numel()
 
 
-def take_apart(tensor: Tensor, value: Any) -> Operand:
-    order = len(tensor.domains)
-    if isinstance(value, torch.Tensor) and value.layout != torch.strided:
-        value = _from_torch_sparse(value)
-    if isinstance(value, SparseTensor):
-        check_values(value.values, value.pattern.count, value.pattern.device)
-        operand = Operand(tensor, value.pattern, value.values, value.pattern.shape, value.pattern.device)
-    elif isinstance(value, MaskedTensor):
-        operand = Operand(tensor, value.pattern, value.rows(), value.pattern.shape, value.pattern.device, value.sides)
-    elif isinstance(value, torch.Tensor):
-        operand = Operand(tensor, None, value, tuple(value.shape[:order]), value.device)
-    else:
-        advice = "pass a torch.Tensor, a hodsl.SparseTensor or a hodsl.MaskedTensor"
-        raise error_at(f"{tensor.written} is {describe(value)}", [tensor.span], advice)
-    if len(operand.shape) != order:
-        raise _wrong_order(operand)
-    if operand.values is not None and operand.values.is_complex():
-        raise error_at(f"{tensor.written} is complex", [tensor.span], "pass torch.view_as_real of it")
-    return operand
-
-
-def _from_torch_sparse(value: torch.Tensor) -> SparseTensor:
+def _from_torch_sparse(value: torch.Tensor) -> tuple[Pattern, torch.Tensor | None]:
     entries = (value if value.layout == torch.sparse_coo else value.to_sparse()).coalesce()
     sparse = SparseTensor(entries.indices(), entries.values(), shape=entries.shape[: entries.sparse_dim()])
     _patterns_of_torch_tensors[value] = sparse.pattern
-    return sparse
+    return sparse.pattern, sparse.values
 
 
-def _wrong_order(operand: Operand) -> HodslError:
+def check_operand(operand: Operand) -> None:
     tensor = operand.tensor
-    return error_at(
-        f"{tensor.written} has {len(tensor.domains)} indices in the rule, but its shape is {list(operand.shape)}",
-        [tensor.span],
-        "give it one index for each axis of its shape; features take none",
-    )
+    if len(operand.shape) != len(tensor.domains):
+        raise error_at(
+            f"{tensor.written} has {len(tensor.domains)} indices in the rule, but its shape is {list(operand.shape)}",
+            [tensor.span],
+            "give it one index for each axis of its shape; features take none",
+        )
+    if operand.values is not None and operand.values.is_complex():
+        raise error_at(f"{tensor.written} is complex", [tensor.span], "pass torch.view_as_real of it")
+    try:
+        if operand.pattern:
+            check_values(operand.values, operand.pattern.count, operand.pattern.device)
+    except HodslError as error:
+        raise error_at(f"the values of {tensor.written} do not fit its tuples", [tensor.span], str(error)) from None

@@ -46,7 +46,7 @@ class Run:
     trace: list[Ran] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     loop: Loop
     backend: str
@@ -67,11 +67,13 @@ class LoopStep:
 
     def __call__(self, run: Run, *operands: Tensor) -> Tensor:
         frame = run.frame
-        key = (run.floating, frame.device.type, *[(operand.shape[1:], operand.dtype) for operand in operands])
+        key = (run.floating, frame.device, *[(operand.shape[1:], operand.dtype) for operand in operands])
         if (variant := self.variants.get(key)) is None:
             variant = self.variants[key] = self.specialise(run, operands)
         try:
-            check_size(frame.pattern(self.step.rows.relation).count, variant.row_bytes, frame.device)
+            if variant not in frame.memo:
+                check_size(frame.pattern(self.step.rows.relation).count, variant.row_bytes, frame.device)
+                frame.memo[variant] = None
             result = variant.function(frame, *[_as(operands[n], dtype) for n, dtype in variant.operands])
         except TableError as error:
             raise located(error, self.step.span) from None

@@ -69,7 +69,7 @@ def is_integer(tensor: object) -> bool:
     )
 
 
-def axis_of_batch(batch: object, device: torch.device) -> Axis:
+def _axis_of_batch(batch: object, device: torch.device) -> Axis:
     """The axis that PyG's `batch` vector describes."""
     if not isinstance(batch, Tensor) or not is_integer(batch) or batch.dim() != 1:
         raise HodslError(f"batch must be a vector of integers, each node's graph id, not {describe(batch)}")
@@ -82,18 +82,23 @@ def axis_of_batch(batch: object, device: torch.device) -> Axis:
     return batched_axis([sizes.get(graph, 0) for graph in range(ids[-1] + 1 if ids else 1)], device)
 
 
-def axes_of_batch(batch: object, sizes: Sequence[int], device: torch.device) -> tuple[Axis, ...]:
-    """The axes of a tensor, from one batch vector for those of its length, or one (or None) for each."""
-    if batch is None:
-        return tuple(plain_axis(size, device) for size in sizes)
+Vectors = Axis | tuple[Axis | None, ...]
+
+
+def read_vectors(batch: object, device: torch.device) -> Vectors:
+    """One batch vector, or one (or None) for each axis of a tensor."""
     if isinstance(batch, list | tuple) and not any(isinstance(vector, int) for vector in batch):
-        axes = [None if vector is None else axis_of_batch(vector, device) for vector in batch]
-        fits = len(axes) == len(sizes) and all(not axis or axis.size == size for axis, size in zip(axes, sizes))
-        lengths = [axis.size for axis in axes if axis]
-    else:
-        axis = axis_of_batch(batch, device)
-        axes, fits, lengths = [axis if axis.size == size else None for size in sizes], axis.size in sizes, [axis.size]
-    if not fits:
+        return tuple(None if vector is None else _axis_of_batch(vector, device) for vector in batch)
+    return _axis_of_batch(batch, device)
+
+
+def fit_axes(vectors: Vectors | None, sizes: Sequence[int], device: torch.device) -> tuple[Axis, ...]:
+    """The axes of a tensor. A single vector is for those of its length."""
+    given = [vectors] if isinstance(vectors, Axis) else [None] * len(sizes) if vectors is None else list(vectors)
+    axes = [vectors if vectors.size == size else None for size in sizes] if isinstance(vectors, Axis) else given
+    fits = len(axes) == len(sizes) and all(not axis or axis.size == size for axis, size in zip(axes, sizes))
+    if not fits or any(given) != any(axes):
+        lengths = [axis.size for axis in given if axis]
         raise HodslError(f"batch needs a graph id for each member of the axes {list(sizes)}, but has {lengths} of them")
     graphs = max((len(axis.counts) for axis in axes if axis and axis.counts), default=1)
     return tuple(axis.with_graphs(graphs) if axis else plain_axis(size, device) for axis, size in zip(axes, sizes))

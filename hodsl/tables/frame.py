@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -122,9 +122,11 @@ class Frame:
         axes: Mapping[int, Axis],
         patterns: dict[Relation, Pattern],
         owners: Mapping[int, str],
+        memo: dict[Any, Any],
     ) -> None:
         self.graphs, self.device, self.axes, self.patterns = graphs, device, axes, patterns
         self.domain_owners = owners  # for each domain, an input that has it
+        self.memo = memo  # for what is found through many tables; later calls on the same patterns may share it
         self.snapshots: dict[str, Snapshot | None] = {}
         self.built: set[Relation] = set()  # the tables that no cache had
         self.grids: dict[Hashable, Pattern] = {}

@@ -1,0 +1,52 @@
+"""Finds a call's inputs and batch among its keywords, or in a mapping or a PyG object."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from hodsl.errors import HodslError, error_at
+from hodsl.grammar.parser import normal_name
+from hodsl.runtime.domains import Batch, read_batch
+from hodsl.runtime.operands import Operand
+from hodsl.runtime.program import Program
+from hodsl.tables.axes import describe
+
+_NO_BATCH = Batch()
+
+
+def gather_inputs(
+    program: Program, data: Any, tensors: dict[str, Any], bindings: Mapping[str, Any]
+) -> tuple[list[Operand], Batch]:
+    inputs = program.inputs
+    batch, graphs = None if "batch" in inputs else tensors.pop("batch", None), None
+    if tensors.keys() - inputs:
+        tensors = {normal_name(name): value for name, value in tensors.items()}
+        if unknown := sorted(tensors.keys() - inputs):
+            raise HodslError(f"{', '.join(unknown)}: no such input; the rules read {', '.join(inputs) or 'none'}")
+    if data is not None:
+        tensors = {name: _field(data, name) for name in inputs} | tensors
+        if batch is None:
+            batch, graphs = _batch_of(data, inputs), getattr(data, "num_graphs", None)
+    operands = []
+    for tensor in program.names.operands:
+        if (value := (tensors if tensor.origin == "input" else bindings).get(tensor.written)) is None:
+            advice = f"pass it by name:  layer({', '.join(f'{name}=...' for name in inputs)})"
+            raise error_at(f"the input {tensor.written} is missing", [tensor.span], advice)
+        operands.append(Operand(tensor, value))
+    if batch is None and graphs is None:
+        return operands, _NO_BATCH
+    return operands, read_batch(batch, graphs, operands[0].device if operands else torch.get_default_device())
+
+
+def _field(data: Any, name: str) -> Any:
+    if not hasattr(data, "keys"):
+        raise HodslError(f"pass the inputs by name, or in a mapping or a PyG object, not as {describe(data)}")
+    return data.get(name)
+
+
+def _batch_of(data: Any, inputs: tuple[str, ...]) -> Any:
+    """The batch vector of a PyG Batch, with those that `follow_batch` made."""
+    batch = _field(data, "batch")
+    followed = {name: vector for name in inputs if (vector := _field(data, f"{name}_batch")) is not None}
+    return followed | {None: batch} if followed and not isinstance(batch, Mapping) else batch
