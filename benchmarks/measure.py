@@ -16,19 +16,20 @@ M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 def median_seconds(steps: Mapping[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:
     """The steps take turns, so that a slow spell of the machine falls on all of them.
 
-    Their order changes, because a step's time depends on the state in which the last one left the heap.
+    Each turn starts with an untimed call, so that no step pays for the heap and caches that another left.
     """
     rng = random.Random(0)
     synchronize = torch.get_device_module(device).synchronize
     seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(1 + rounds):
+    for _ in range(rounds):
         for name, step in rng.sample(list(steps.items()), len(steps)):
+            step()
             synchronize(device)
             start = time.perf_counter()
             step()
             synchronize(device)
             seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(samples[1:]) for name, samples in seconds.items()}  # the first is a warm-up
+    return {name: statistics.median(samples) for name, samples in seconds.items()}
 
 
 def can_measure_memory(device: torch.device) -> bool:

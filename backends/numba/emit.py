@@ -25,7 +25,7 @@ _IMPORTS = sorted(
     [
         *_FUNCTIONS,
         *_DTYPES.values(),
-        *"int32 inf nan kernel total cast load store write prefetch pointer scratch claim".split(),
+        *"int32 inf nan kernel total repeat tile cast load store write prefetch pointer scratch claim".split(),
     ]
 )
 _VIEWS = ("load", "holds", "reduce", "buffer", "reshape", "expand", "slice")
@@ -153,7 +153,8 @@ class _Emitter:
         return f"{starts}[row]", f"{starts}[row + 1]"
 
     def fill(self, target: View, number: str) -> None:
-        views.walk(self.source, target.shape, [target], lambda at, *_: f"store({at[0]}, {number})")
+        for piece in views.walk(self.source, target.shape, target, []):
+            self.source.line(f"store({piece.target}, {number})")
 
     def view(self, term: Term) -> View:
         """Where `term` is in memory, computing it first if need be."""
@@ -209,7 +210,7 @@ class _Emitter:
         if self.is_inlined(term) or (term.op == "reshape" and term not in self.known):
             self.compute(target, term)
         else:
-            self.pointwise(target, term, self.spell(term, term, [], inline=False))
+            self.pointwise(target, term, inline=False)
 
     def compute(self, target: View, term: Term) -> None:
         if term.op == "concat":
@@ -217,62 +218,56 @@ class _Emitter:
             for piece in term.args:
                 self.assign(target.narrow(start, piece.shape[-1]), piece)
                 start += piece.shape[-1]
-        elif term.op == "reshape" and (unshaped := target.reshape(term.args[0].shape)):
-            self.assign(unshaped, term.args[0])
-        elif term.op == "reshape":
-            self.pointwise(target, term, self.spell(term, term, [], inline=False))
         elif term.op == "total":
             self.total(target, term.args[0])
+        elif term.op == "reshape" and (unshaped := target.reshape(term.args[0].shape)):
+            self.assign(unshaped, term.args[0])
         else:
-            self.pointwise(target, term, self.spell(term, term, [], inline=True))
+            self.pointwise(target, term, inline=term.op != "reshape")
 
-    def pointwise(self, target: View, term: Term, spelling: tuple[str, list[View]]) -> None:
-        text, read = spelling
-        is_result = target.pointer in self.pointers.values()
-        statement = "write({}, {}, streaming)" if is_result else "store({}, {})"
-        views.walk(
-            self.source, term.shape, [target, *read], lambda at, *_: statement.format(at[0], text.format(*at[1:]))
-        )
+    def pointwise(self, target: View, term: Term, inline: bool) -> None:
+        read: list[View] = []
+        text = self.spell(term, term.size, read, inline)
+        statement = "write({}, {}, streaming)" if target.pointer in self.pointers.values() else "store({}, {})"
+        for piece in views.walk(self.source, term.shape, target, read):
+            self.source.line(statement.format(piece.target, text.format(*piece.loads)))
 
     def total(self, target: View, summand: Term) -> None:
-        text, read = self.spell(
-            summand, summand, [], self.is_inlined(summand) and summand.op not in ("concat", "total")
-        )
-        once = views.is_one_vector_each(summand.shape, target, read)
-        if not once:
+        read: list[View] = []
+        text = self.spell(summand, summand.size, read, self.is_spelled_out(summand, summand.size))
+        if not (once := views.reaches_each_once(summand.shape, target, read)):
             self.fill(target, "0")
+        for piece in views.walk(self.source, summand.shape, target, read):
+            value = text.format(*piece.loads)
+            if piece.target_lanes < piece.lanes:
+                value = f"total({value}, {piece.lanes}, {piece.target_lanes})"
+            self.source.line(f"store({piece.target}, {value if once else f'load({piece.target}) + ({value})'})")
 
-        def statement(at: list[str], lanes: int, along: bool) -> str:
-            value = text.format(*at[1:]) if along else f"total({text.format(*at[1:])}, {lanes})"
-            return f"store({at[0]}, {value})" if once else f"store({at[0]}, load({at[0]}) + ({value}))"
+    def is_spelled_out(self, term: Term, size: int) -> bool:
+        """Whether to compute `term` within an expression of `size` features. A narrower one is computed once."""
+        return self.is_inlined(term) and term.op not in ("concat", "total") and term.size == size
 
-        views.walk(self.source, summand.shape, [target, *read], statement)
-
-    def spell(self, term: Term, root: Term, read: list[View], inline: bool) -> tuple[str, list[View]]:
-        """`term` as an expression on lanes, with a slot for each view that it reads."""
+    def spell(self, term: Term, size: int, read: list[View], inline: bool) -> str:
+        """`term` as an expression on lanes, with a slot for each view that it adds to `read`."""
         if term.op == "const":
-            return f"cast({term.data!r}, {_DTYPES[term.dtype]})", read
+            return f"cast({term.data!r}, {_DTYPES[term.dtype]})"
         if not inline:
             if (view := self.view(term)) not in read:
                 read.append(view)
-            return f"load({{{read.index(view)}}})", read
-        operator = OPERATORS.get(term.op)
-        values = term.args[1:] if term.op == "select" else term.args
+            return f"{{{read.index(view)}}}"
+        has_lanes = any(arg.op != "const" for arg in (term.args[1:] if term.op == "select" else term.args))
         arguments = []
         for arg in term.args:
-            inner = self.is_inlined(arg) and arg.op not in ("concat", "total") and arg.size == root.size
-            if arg.op == "const" and any(value.op != "const" for value in values):
-                text = repr(arg.data)
-            else:
-                text = self.spell(arg, root, read, inner)[0]
-            bracketed = inner and operator and operator.infix and arg.op in OPERATORS and OPERATORS[arg.op].infix
-            arguments.append(f"({text})" if bracketed else text)
-        if operator is None:
-            return f"cast({arguments[0]}, {_DTYPES[term.dtype]})", read
-        spelling = (
-            operator.torch if operator.torch and operator.infix else f"{term.op}({', '.join(['{}'] * len(arguments))})"
-        )
-        return spelling.format(*arguments), read
+            inner = self.is_spelled_out(arg, size)
+            text = repr(arg.data) if arg.op == "const" and has_lanes else self.spell(arg, size, read, inner)
+            arguments.append(f"({text})" if inner and _infix(term) and _infix(arg) else text)
+        if term.op == "cast":
+            arguments.append(_DTYPES[term.dtype])
+        return spelling.format(*arguments) if (spelling := _infix(term)) else f"{term.op}({', '.join(arguments)})"
+
+
+def _infix(term: Term) -> str | None:
+    return OPERATORS[term.op].torch if term.op in OPERATORS and OPERATORS[term.op].infix else None
 
 
 def _finite_or_zero(x: Term) -> Term:

@@ -107,11 +107,33 @@ detach = _function("detach", lambda x: x)
 
 
 @intrinsic(prefer_literal=True)
-def total(_: Any, lanes: Any, width: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return vectors.total(_vector(context, builder, values[0], lanes, lanes.element, width.literal_value)).value
+def total(_: Any, lanes: Any, width: Any, groups: Any) -> Any:
+    """The sums of equal runs of lanes."""
 
-    return Lanes(lanes.element, 1)(lanes, width), lower
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = _vector(context, builder, values[0], lanes, lanes.element, width.literal_value)
+        return vectors.total(vector, groups.literal_value).value
+
+    return Lanes(lanes.element, groups.literal_value)(lanes, width, groups), lower
+
+
+def _shuffle(lanes: Any, times: Any, lane_of: Callable[[int], int]) -> Any:
+    result = Lanes(lanes.element, lanes.width * times.literal_value)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return Vector(builder, values[0]).lanes([lane_of(n) for n in range(result.width)]).value
+
+    return result(lanes, times), lower
+
+
+@intrinsic(prefer_literal=True)
+def repeat(_: Any, lanes: Any, times: Any) -> Any:
+    return _shuffle(lanes, times, lambda n: n // times.literal_value)
+
+
+@intrinsic(prefer_literal=True)
+def tile(_: Any, lanes: Any, times: Any) -> Any:
+    return _shuffle(lanes, times, lambda n: n % lanes.width)
 
 
 @intrinsic

@@ -94,20 +94,21 @@ def absolute(x: Vector) -> Vector:
     return x.call("fabs") if x.is_float else select(x < 0, -x, x)
 
 
-def total(x: Vector) -> Vector:
-    """The sum of the lanes, by halves."""
-    if x.width == 1:
+def total(x: Vector, groups: int) -> Vector:
+    """The sum of each of `groups` equal runs of lanes, by halves."""
+    if (run := x.width // groups) == 1:
         return x
-    half = 1 << (x.width - 1).bit_length() - 1
-    low, high = x.lanes(range(half)), x.lanes(range(half, x.width))
-    return total(low + high) if 2 * half == x.width else total(low) + total(high)
+    half = 1 << (run - 1).bit_length() - 1
+    low, high = (x.lanes([n for n in range(x.width) if (n % run < half) == first]) for first in (True, False))
+    return total(low + high, groups) if 2 * half == run else total(low, groups) + total(high, groups)
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    result = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result.call("fmuladd", x, coefficient)
-    return result
+def _polynomial(x: Vector, coefficients: Sequence[Any]) -> Vector:
+    """By Estrin's scheme, whose chain of dependent operations is short."""
+    if len(coefficients) == 1:
+        return x.like(coefficients[0])
+    pairs = [x.call("fmuladd", high, low) for low, high in zip(coefficients[::2], coefficients[1::2])]
+    return _polynomial(x * x, pairs + list(coefficients[2 * len(pairs) :]))
 
 
 def _clamp(x: Vector, low: float, high: float) -> Vector:
@@ -141,9 +142,12 @@ def _split_exp(x: Vector) -> tuple[Vector, Vector]:
 
 
 def exp(x: Vector) -> Vector:
-    n, p = _split_exp(_clamp(x, *((-746.0, 710.0) if x.is_double else (-104.0, 89.0))))
+    lowest, highest = (-746.0, 710.0) if x.is_double else (-104.0, 89.0)
+    vanishes = x < lowest  # not left to underflow, which is slow on some processors
+    n, p = _split_exp(select(vanishes, 0.0, select(x > highest, highest, x)))
     half = n >> 1  # in two steps, so that the result can be denormal or infinite
-    return (p + 1.0) * _power_of_two(half, x) * _power_of_two(n - half, x)
+    scale = _power_of_two(half, x)
+    return p.call("fmuladd", scale, scale) * select(vanishes, 0.0, _power_of_two(n - half, x))
 
 
 def sigmoid(x: Vector) -> Vector:

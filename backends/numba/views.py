@@ -1,14 +1,16 @@
 """Features in memory, and the loops that walk several of them together a vector at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hodsl.backends.source import Source
 from hodsl.ir.terms import Shape
 
 _VECTOR = 64  # lanes in the widest vector: a few registers' worth
+_SHORT = 16  # an axis this short, such as an attention head, shares its vector with the axis before it
 COUNTERS = [f"f{n}" for n in range(16)]
 
 
@@ -43,53 +45,81 @@ class View:
         return replace(self, shape=shape, strides=tuple(0 if size == 1 else next(strides) for size in shape))
 
 
-def walk(source: Source, shape: Shape, views: Sequence[View], statement: Callable[[list[str], int, bool], str]) -> None:
-    """Emits loops over `shape`, with a `statement` for each vector.
+class Piece(NamedTuple):
+    """One vector of a walk."""
 
-    That gets each view's "pointer, offset, lanes", the vector's lanes, and whether the first view has them all.
-    """
+    lanes: int
+    target: str  # "pointer, offset, lanes"
+    target_lanes: int  # fewer than `lanes` where the target is a sum
+    loads: list[str]  # an expression for each source
+
+
+class _Axis(NamedTuple):
+    size: int
+    strides: list[int]  # of the target, and then of each source
+
+
+def walk(source: Source, shape: Shape, target: View, sources: Sequence[View]) -> Iterator[Piece]:
+    """Emits loops over `shape`, within which the caller emits a statement for each piece."""
     if 0 in shape:
         return
-    *outer, (size, strides) = _merged_axes(shape, views)
+    views = [target, *sources]
+    outer, stepped, run = _loops(shape, views)
     offsets = [list(view.offsets) for view in views]
 
-    def emit(lanes: int, position: str) -> None:
-        places = []
-        for view, parts, stride in zip(views, offsets, strides):
-            offset = " + ".join(parts + [position] * bool(stride and position)) or "0"
-            places.append(f"{view.pointer}, {offset}, {lanes if stride else 1}")
-        source.line(statement(places, lanes, bool(strides[0]) or lanes == 1))
+    def piece(count: int, position: str | int) -> Piece:
+        places, loads = [], []
+        for view, parts, step, along in zip(views, offsets, stepped.strides, run.strides):
+            lanes = (count if step else 1) * (run.size if along else 1)
+            places.append((f"{view.pointer}, {' + '.join(parts + _times(position, step)) or 0}, {lanes}", lanes))
+            load = f"load({places[-1][0]})"
+            if lanes not in (1, count * run.size):
+                load = f"repeat({load}, {run.size})" if step else f"tile({load}, {count})"
+            loads.append(load)
+        return Piece(count * run.size, *places[0], loads[1:])
 
     with ExitStack() as loops:
-        for counter, (count, steps) in zip(COUNTERS, outer):
-            loops.enter_context(source.block(f"for {counter} in range({count}):"))
-            for parts, step in zip(offsets, steps):
-                parts += [counter if step == 1 else f"{counter} * {step}"] * bool(step)
-        whole = size - size % _VECTOR if size > _VECTOR else 0
+        for counter, axis in zip(COUNTERS, outer):
+            loops.enter_context(source.block(f"for {counter} in range({axis.size}):"))
+            for parts, stride in zip(offsets, axis.strides):
+                parts += _times(counter, stride)
+        count = _VECTOR // run.size
+        whole = stepped.size - stepped.size % count if stepped.size > count else 0
         if whole:
-            counter = COUNTERS[len(outer)]
-            with source.block(f"for {counter} in range(0, {whole}, {_VECTOR}):"):
-                emit(_VECTOR, counter)
-        if size > whole:
-            emit(size - whole, str(whole) if whole else "")
+            with source.block(f"for {COUNTERS[len(outer)]} in range(0, {whole}, {count}):"):
+                yield piece(count, COUNTERS[len(outer)])
+        if stepped.size > whole:
+            yield piece(stepped.size - whole, whole)
 
 
-def is_one_vector_each(shape: Shape, total: View, views: Sequence[View]) -> bool:
-    """Whether `walk` reaches each cell of `total` just once."""
-    *outer, (size, strides) = _merged_axes(shape, [total, *views])
-    return 0 not in shape and all(steps[0] for _, steps in outer) and (bool(strides[0]) or size <= _VECTOR)
+def reaches_each_once(shape: Shape, target: View, sources: Sequence[View]) -> bool:
+    """Whether a walk comes to every cell of `target` exactly once."""
+    outer, stepped, run = _loops(shape, [target, *sources])
+    in_one_piece = stepped.size * run.size <= _VECTOR
+    return 0 not in shape and all(axis.strides[0] for axis in outer) and (bool(stepped.strides[0]) or in_one_piece)
 
 
-def _merged_axes(shape: Shape, views: Sequence[View]) -> list[tuple[int, list[int]]]:
-    """The size of each loop and every view's stride in it. The last has strides of 0 and 1 only."""
+def _times(position: str | int, stride: int) -> list[str]:
+    if not position or not stride:
+        return []
+    return [str(position * stride) if isinstance(position, int) or stride == 1 else f"{position} * {stride}"]
+
+
+def _loops(shape: Shape, views: Sequence[View]) -> tuple[list[_Axis], _Axis, _Axis]:
+    """The outer loops; the axis that is cut into vectors; and a short axis that each vector holds whole."""
     broadcast = [view.broadcast(shape) for view in views]
-    axes: list[tuple[int, list[int]]] = []
-    for axis, size in enumerate(shape):
-        strides = [view.strides[axis] for view in broadcast]
-        if axes and size != 1 and axes[-1][1] == [stride * size for stride in strides]:
-            axes[-1] = axes[-1][0] * size, strides
+    axes: list[_Axis] = []
+    for position, size in enumerate(shape):
+        strides = [view.strides[position] for view in broadcast]
+        if axes and size != 1 and axes[-1].strides == [stride * size for stride in strides]:
+            axes[-1] = _Axis(axes[-1].size * size, strides)
         elif size != 1:
-            axes.append((size, strides))
-    if not axes or max(axes[-1][1]) > 1:
-        axes.append((1, [0] * len(views)))
-    return axes
+            axes.append(_Axis(size, strides))
+    none = _Axis(1, [0] * len(views))
+    if not axes or max(axes[-1].strides) > 1:
+        return axes, none, none
+    if len(axes) > 1 and 0 < axes[-1].size <= _SHORT and axes[-2].strides[0]:
+        together = {(0, 0), (0, 1), (1, 0), (axes[-1].size, 1)}
+        if together.issuperset(zip(axes[-2].strides, axes[-1].strides)):
+            return axes[:-2], axes[-2], axes[-1]
+    return axes[:-1], axes[-1], none

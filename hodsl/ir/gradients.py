@@ -12,7 +12,9 @@ from hodsl.ir.operators import OPERATORS
 from hodsl.ir.terms import (
     Loop,
     Messages,
+    Shape,
     Term,
+    broadcast_shape,
     cast,
     concatenate,
     const,
@@ -26,6 +28,8 @@ from hodsl.ir.terms import (
     sliced,
     total,
 )
+
+_MOST_FACTORS = 8  # regrouping a longer product would lose more sharing than it saves
 
 
 @dataclass(frozen=True)
@@ -120,15 +124,33 @@ def _contributions(loop: Loop, incoming: Mapping[str, str], operands: Collection
                 of_reductions[leaf].append(reduce("sum", messages, amount) if messages else amount)
 
     propagate([(term, _load(incoming[name], loop.rows, term)) for name, term in loop.outputs if name in incoming], None)
-    for term in reversed(loop.terms):
-        if term in of_reductions:
-            amount, body = _sum(of_reductions[term]), term.args[0]
-            if term.reducer != "sum":
-                wins = elementwise("eq", body, term)
-                ties = reduce("sum", term.messages, cast(wins, term.dtype))
-                amount = select(wins, amount / elementwise("maximum", ties, 1))
-            propagate([(body, amount)], term.messages)
+    # Reductions over the same messages go back together, so that what their bodies share does so once.
+    for messages, reductions in reversed(_stages(loop, active)):
+        seeds = [
+            (term.args[0], _to_messages(term, _sum(of_reductions[term]))) for term in reductions if of_reductions[term]
+        ]
+        propagate(seeds, messages)
     return found
+
+
+def _stages(loop: Loop, active: set[Term]) -> list[tuple[Messages, list[Term]]]:
+    """Groups of reductions that use only those of earlier groups."""
+    depth: dict[Term, int] = {}
+    stages: dict[tuple[int, Messages], list[Term]] = defaultdict(list)
+    for term in loop.terms:
+        depth[term] = max((depth[arg] for arg in term.args if arg in active), default=0) + (term.op == "reduce")
+        if term.op == "reduce" and term in active:
+            stages[depth[term], term.messages].append(term)
+    return [(messages, terms) for (_, messages), terms in sorted(stages.items(), key=lambda stage: stage[0][0])]
+
+
+def _to_messages(reduction: Term, amount: Term) -> Term:
+    """Each message's share of a reduction's gradient."""
+    if reduction.reducer == "sum":
+        return amount
+    wins = elementwise("eq", reduction.args[0], reduction)
+    ties = reduce("sum", reduction.messages, cast(wins, reduction.dtype))
+    return select(wins, amount / elementwise("maximum", ties, 1))
 
 
 def _sum(terms: Iterable[Term]) -> Term:
@@ -149,7 +171,26 @@ def _reverse(seeds: list[tuple[Term, Term]], active: set[Term]) -> Iterable[tupl
             continue
         for arg, part in zip(term.args, _derivative(term, amount)):
             if part is not None and arg in active:
-                amounts[arg].append(total(part, arg.shape))
+                amounts[arg].append(_summed_to(part, arg.shape, active))
+
+
+def _summed_to(part: Term, shape: Shape, forward: set[Term]) -> Term:
+    """`total(part, shape)`, multiplying narrow factors first, and after the sum where they can be."""
+
+    def factors(term: Term) -> list[Term]:
+        if term.op in ("mul", "expand") and term not in forward:
+            return [factor for arg in term.args for factor in factors(arg)]
+        return [term]
+
+    def product(terms: list[Term], shape: Shape) -> Term:
+        return expand(functools.reduce(operator.mul, sorted(terms, key=lambda t: t.size), const(1, part.dtype)), shape)
+
+    parts = factors(part)
+    if len(parts) > _MOST_FACTORS:
+        return total(part, shape)
+    outside = [factor for factor in parts if broadcast_shape([factor.shape, shape]) == shape]
+    inside = [factor for factor in parts if factor not in outside]
+    return product(outside + ([total(product(inside, part.shape), shape)] if part.shape != shape else []), shape)
 
 
 def _derivative(term: Term, amount: Term) -> Iterable[Term | None]:

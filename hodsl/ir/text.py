@@ -18,13 +18,14 @@ from hodsl.ir.formulas import (
     Relation,
     Stored,
     Test,
+    conjuncts,
 )
 from hodsl.ir.logic import definition, opened
-from hodsl.ir.rules import ZERO, Apply, Const, Define, Expr, Holds, Invoke, Load, Reduce, Step
+from hodsl.ir.rules import Apply, Const, Define, Expr, Holds, Invoke, Load, Reduce, Step, walk
 
 Namer = Callable[[Relation], str]
 
-_INFIX = {"gt": (">", 0), "add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2), "power": ("**", 4)}
+_INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2), "power": ("**", 4)}
 
 
 def _unnamed(relation: Relation) -> str:
@@ -62,9 +63,11 @@ def _head(reducer: str, over: Iterable[Index]) -> str:
     return f"{reducer}_{names[0]}" if len(names) == 1 else f"{reducer}_{{{','.join(names)}}}"
 
 
-def expression_text(expr: Expr, namer: Namer = _unnamed, tightness: int = -1) -> str:
-    def show(part: Expr, tightness: int = -1) -> str:
-        return expression_text(part, namer, tightness)
+def expression_text(expr: Expr, namer: Namer = _unnamed, tightness: int = -1, softmax: tuple[Expr, ...] = ()) -> str:
+    """`softmax` has the weights whose total divides the expression."""
+
+    def show(part: Expr, tightness: int = -1, softmax: tuple[Expr, ...] = softmax) -> str:
+        return expression_text(part, namer, tightness, softmax)
 
     match expr:
         case Const():
@@ -76,12 +79,18 @@ def expression_text(expr: Expr, namer: Namer = _unnamed, tightness: int = -1) ->
         case Reduce(body=Const(1), reducer="sum" | "count"):
             return f"{_head('count', expr.over)}({formula_text(expr.where, namer)})"
         case Reduce():
-            return f"{_head(expr.reducer, expr.over)}({show(expr.body)})"
-        case Apply("guard", (condition, value, otherwise)):
-            rest = "" if otherwise is ZERO else f" else {show(otherwise)}"
-            text, level = f"{show(value, 0)} if {show(condition)}{rest}", -1
-        case Apply("float", (value,)):
-            return show(value, tightness)
+            evident = {node.at for node in walk(expr.body) if isinstance(node, Load)}
+            others = And(tuple(part for part in conjuncts(expr.where) if part not in evident))
+            body = f"{show(expr.body, 0)} if {formula_text(others, namer)}" if others.parts else show(expr.body)
+            return f"{_head(expr.reducer, expr.over)}({body})"
+        case Apply("exp", (Apply("sub", (logit, Reduce(over=over))),)) if expr in softmax:
+            return f"{_head('softmax', over)}({show(logit)})"
+        case Apply("div", (value, divisor)) if weight := _softmax_weight(_bare(divisor)):
+            return show(value, tightness, (*softmax, weight))
+        case Apply() if _bare(expr) is not expr:
+            return show(_bare(expr), tightness)
+        case Apply("guard", (condition, value, _)):
+            text, level = f"{show(value, 0)} if {show(condition)}", -1
         case Apply("neg", (value,)):
             text, level = f"-{show(value, 3)}", 3
         case Apply(operator, (left, right)) if operator in _INFIX:
@@ -91,6 +100,21 @@ def expression_text(expr: Expr, namer: Namer = _unnamed, tightness: int = -1) ->
             assert isinstance(expr, Apply)
             return f"{expr.operator}({', '.join(map(show, expr.arguments))})"
     return f"({text})" if level < tightness else text
+
+
+def _bare(expr: Expr) -> Expr:
+    """Without a conversion, or the guard of a hoisted factor, which a reader does not need to see."""
+    match expr:
+        case Apply("float", (value,)) | Apply("guard", (_, value, Const(1))):
+            return value
+    return expr
+
+
+def _softmax_weight(total: Expr) -> Expr | None:
+    match total:
+        case Reduce("sum", _, _, Apply("exp", (Apply("sub", (_, Reduce("peak"))),)) as weight):
+            return weight
+    return None
 
 
 def step_text(step: Step, namer: Namer = _unnamed) -> str:
