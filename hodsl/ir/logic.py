@@ -163,6 +163,8 @@ def project(indices: Indices, formula: Formula, wanted: Indices) -> tuple[Indice
     """Which tuples of the `wanted` indices occur among the tuples of `indices` that satisfy `formula`."""
     kept = distinct(index for index in (*indices, GRAPH) if index in wanted)
     formula = exists([index for index in indices if index not in kept and index != GRAPH], formula, kept)
+    if not kept:
+        return kept, TRUE  # a single row, which is always computed
     return kept, formula if any(not index.shared for index in kept) else _exists_one(GRAPH, formula)
 
 

@@ -234,7 +234,7 @@ class _Lowering:
         group = frozenset(indices) - {GRAPH}
         if group < frozenset(context.indices) - {GRAPH} and group in map(ranges.group, sources(node)):
             needed = any_of(ranges.range(node), needed)
-        rows = tuples(indices, needed if indices else TRUE)
+        rows = tuples(indices, needed)
         inner = _Context(indices, as_formula(rows), context.binder)
         arguments = []
         for argument in node.arguments:

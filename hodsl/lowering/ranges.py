@@ -215,7 +215,7 @@ class Ranges:
                 yield from self.links(node.condition, not positive)
             case Comparison(operator, Name(), Name()) if operator == ("==" if positive else "!="):
                 yield self.group(node)
-            case Comparison("==") if positive and isinstance(node.left, Name) != isinstance(node.right, Name):
+            case Comparison("==") if positive:
                 yield self.group(node)
             case _:
                 for child in syntax.children(node):

@@ -18,6 +18,7 @@ from torch import Tensor
 from hodsl.ir.formulas import (
     GRAPH,
     MASK_TESTS,
+    TRUE,
     And,
     Entry,
     Exists,
@@ -34,7 +35,7 @@ from hodsl.ir.formulas import (
     conjuncts,
     distinct,
 )
-from hodsl.ir.logic import join, opened
+from hodsl.ir.logic import all_of, any_of, definition, join, negate, opened
 from hodsl.tables.axes import Axis
 from hodsl.tables.limits import TableError, check_size
 from hodsl.tables.patterns import Pattern, Snapshot, intern
@@ -192,11 +193,25 @@ def _hides(formula: Formula) -> bool:
     return any(map(_hides, formula.parts)) if isinstance(formula, And | Or) else isinstance(formula, Exists)
 
 
+def _without_idle_tests(world: World, formula: Formula) -> Formula:
+    """Drops the mask tests of tensors that have turned out to be no masks."""
+    match formula:
+        case Test() if formula.operator in MASK_TESTS and not is_mask(world, formula):
+            return TRUE
+        case Stored() if any(isinstance(part, Test) for part in conjuncts(meaning := definition(formula))):
+            return formula if (settled := _without_idle_tests(world, meaning)) is meaning else settled
+        case Not():
+            return negate(_without_idle_tests(world, formula.atom))
+        case And() | Or() if (parts := tuple(_without_idle_tests(world, p) for p in formula.parts)) != formula.parts:
+            return all_of(*parts) if isinstance(formula, And) else any_of(*parts)
+    return formula
+
+
 def build(world: World, relation: Join) -> Pattern:
     indices = relation.indices
-    match sorted(conjuncts(relation.formula), key=lambda part: isinstance(part, Test)):
-        case [Stored() as rows, Test("true") as test] if rows.indices == indices and not is_mask(world, test):
-            return world.pattern(rows.relation)  # no mask after all, so the operand's order stays
+    settled = _without_idle_tests(world, relation.formula)
+    if settled is not relation.formula and isinstance(settled, Stored) and settled.indices == indices:
+        return world.pattern(settled.relation)  # one operand's tuples after all, so its order stays
     found = [_Search(world, indices, *alternative).run() for alternative in alternatives(relation)]
     if len(found) > 1:
         union = {index: torch.cat([tuples[index] for tuples in found]) for index in indices}

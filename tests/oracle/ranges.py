@@ -150,6 +150,8 @@ class Ranges:
     def ties(self, node, positive=True):
         if positive and (isinstance(node, Entry) or isinstance(node, Comparison) and node.operator == "=="):
             yield self.indices.of(node)
+        if not positive and isinstance(node, Comparison) and node.operator == "!=" and not entries_in(node):
+            yield self.indices.of(node)
         for child in children(node):
             yield from self.ties(child, positive != isinstance(node, Not))
 
