@@ -195,10 +195,11 @@ def _hides(formula: Formula) -> bool:
 
 def _without_idle_tests(world: World, formula: Formula) -> Formula:
     """Drops the mask tests of tensors that have turned out to be no masks."""
+    meaning = definition(formula)
     match formula:
         case Test() if formula.operator in MASK_TESTS and not is_mask(world, formula):
             return TRUE
-        case Stored() if any(isinstance(part, Test) for part in conjuncts(meaning := definition(formula))):
+        case Stored() if any(isinstance(part, Test) for part in conjuncts(meaning)):
             return formula if (settled := _without_idle_tests(world, meaning)) is meaning else settled
         case Not():
             return negate(_without_idle_tests(world, formula.atom))
