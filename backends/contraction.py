@@ -29,7 +29,7 @@ def reaches(mask: Tensor, other: Tensor, wanted: Tensor) -> Tensor:
 
 
 def contract(left: Tensor, left_mask: Tensor, right: Tensor, right_mask: Tensor, wanted: Tensor) -> Tensor:
-    """Batched matrix products: sums `left * right` over the axes that `wanted` lacks. Both are 0 outside their masks."""
+    """Sums `left * right` over the axes that `wanted` lacks, by matrix products. Both are 0 outside their masks."""
     shape = (*wanted.shape, *torch.broadcast_shapes(left.shape[wanted.dim() :], right.shape[wanted.dim() :]))
     if left.is_floating_point():
         return _Contract.apply(left, right, left_mask, right_mask, wanted, shape)
@@ -76,7 +76,7 @@ class _Contract(torch.autograd.Function):
         ctx.save_for_backward(*inputs[:5])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple:
         left, right, left_mask, right_mask, wanted = ctx.saved_tensors
         sides = ((left, left_mask, right, right_mask), (right, right_mask, left, left_mask))
         gradients = [

@@ -84,7 +84,7 @@ class MaskedEmitter(ScatterEmitter):
         masks, blocks = [], []
         for side in (0, 1):
             own = [part for part in conditions if on_side(part, side)]
-            spanned = {index for part in (*own, *parts[side]) for index in part.free}
+            spanned = {index for part in own for index in part.free}.union(*(factor.free for factor in parts[side]))
             listed = {index for part in own if isinstance(part, Stored) for index in part.indices}
             own += [join((index,), TRUE) for index in indices if index in spanned - listed]
             masks.append(self.masks(own, indices))

@@ -65,7 +65,7 @@ class _Csr(torch.autograd.Function):
         _, ctx.starts, ctx.messages, ctx.summing = inputs
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple:
         return _Csr.apply(gradient, ctx.starts, ctx.messages, not ctx.summing), None, None, None
 
     @staticmethod

@@ -46,7 +46,7 @@ class Module(nn.Module):
                 raise HodslError(f"{option} must be one of {', '.join(_CHOICES[option])}, not {value!r}")
         bindings = {normal_name(name): value for name, value in bindings.items()}
         kinds = tuple((name, _kind(name, value)) for name, value in bindings.items())
-        self._rules = {"source": source, "strategy": strategy, "backend": backend, "kinds": kinds}
+        self._rules: dict[str, Any] = {"source": source, "strategy": strategy, "backend": backend, "kinds": kinds}
         self._start()
         for name, value in bindings.items():
             if hasattr(self, name) or not name.isidentifier():

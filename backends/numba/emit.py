@@ -21,13 +21,8 @@ PREFETCH_DISTANCE = 16  # messages
 _LARGEST_ON_STACK = 1 << 17  # bytes of buffers; more go to the job's workspace
 _DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64", torch.bool: "boolean"}
 _FUNCTIONS = [name for name, operator in OPERATORS.items() if operator.derivative and not operator.infix]
-_IMPORTS = sorted(
-    [
-        *_FUNCTIONS,
-        *_DTYPES.values(),
-        *"int32 inf nan kernel total repeat tile cast load store write prefetch pointer scratch claim".split(),
-    ]
-)
+_HELPERS = "int32 inf nan kernel total repeat tile cast load store write prefetch pointer scratch claim"
+_IMPORTS = sorted([*_FUNCTIONS, *_DTYPES.values(), *_HELPERS.split()])
 _VIEWS = ("load", "holds", "reduce", "buffer", "reshape", "expand", "slice")
 
 

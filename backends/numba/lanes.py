@@ -12,6 +12,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from hodsl.backends.numba import vectors
@@ -26,7 +27,7 @@ _MOST_LINES = 32  # the hardware follows a longer row by itself
 
 
 def kernel(function: Callable) -> Any:
-    return numba.cfunc(types.void(types.CPointer(int64)), cache=True, error_model="numpy")(function)
+    return numba.cfunc(types.void(CPointer(int64)), cache=True, error_model="numpy")(function)
 
 
 class Lanes(types.Type):
@@ -222,7 +223,7 @@ def prefetch(_: Any, pointer: Any, offset: Any, width: Any) -> Any:
 
 @intrinsic
 def pointer(_: Any, address: Any, dtype: Any) -> Any:
-    result = types.CPointer(dtype.instance_type)
+    result = CPointer(dtype.instance_type)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(result))
@@ -233,7 +234,7 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def scratch(_: Any, size: Any, dtype: Any) -> Any:
     """A buffer on the stack. It aliases nothing, so LLVM keeps a small one in registers."""
-    result = types.CPointer(dtype.instance_type)
+    result = CPointer(dtype.instance_type)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         slot = cgutils.alloca_once(builder, ir.ArrayType(context.get_data_type(result.dtype), size.literal_value))

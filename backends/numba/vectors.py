@@ -30,7 +30,7 @@ def _comparison(symbol: str) -> Callable[[Vector, Any], Vector]:
 
 
 class Vector:
-    """No operation is marked fast-math, so a message has the same bits in every kernel: max finds its winner by them."""
+    """Nothing is fast-math, so a message has the same bits in every kernel: max finds its winner by them."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value

@@ -74,7 +74,7 @@ class Formula(Interned):
 
 @dataclass(frozen=True, eq=False)
 class Stored(Formula):
-    """The relation has this tuple. It also says which rows a tensor or a loop has, and what their indices are called."""
+    """The relation has this tuple. It also says which rows a tensor or a loop has, and names their indices."""
 
     relation: Relation
     indices: Indices

@@ -80,7 +80,7 @@ def backward(loop: Loop, outputs: Collection[str], operands: Collection[str]) ->
         costly = {"reduce"} if part.scope is loop.rows else {"reduce", "total"}
         by_relation[part.target.at.relation].append(replace(part, amount=rewriter(stored)(part.amount)))
     loops = [Loop(loop.rows, tuple((name, term) for term, name in row_values.items()))]
-    results = {}
+    results: dict[str, str] = {}
     for parts in by_relation.values():
         rows, sums = _gather(parts)
         copies = {name: term.data.name for name, term in sums.items() if term.op == "load" and term.data.at is rows}

@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
 def read_batch(batch: Any, graphs: int | None, device: torch.device) -> Batch:
     """In a mapping, the key None stands for the rest."""
-    named = dict(batch) if isinstance(batch, Mapping) else {None: batch}
+    named: dict[Any, Any] = dict(batch) if isinstance(batch, Mapping) else {None: batch}
     rest = None if (vector := named.pop(None, None)) is None else read_vectors(vector, device)
     if isinstance(rest, tuple):
         raise HodslError('batch must be one vector, or for several domains a dict by input: {"x": b, "ring": rb}')

@@ -89,7 +89,8 @@ class Dependencies:
                 return f"p{_number(self.relations, part.relation)}({','.join(map(self._index, part.indices))})"
             case Exists():
                 hidden = part.relation.indices[-1]._replace(name=f"#{len(self.indices)}")
-                return f"any {self._index(hidden)}{self._describe(definition(Stored(part.relation, (*part.indices, hidden))))}"
+                body = definition(Stored(part.relation, (*part.indices, hidden)))
+                return f"any {self._index(hidden)}{self._describe(body)}"
             case Order() | Test():
                 return f"[{self._describe(part.left)} {part.operator} {self._describe(part.right)}]"
             case Not():
