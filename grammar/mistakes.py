@@ -55,7 +55,7 @@ def _advice(span: Span, kind: str, expected: set[str]) -> str:
     if kind == "EQUAL" and re.search(r"\b(if|on)\b", before):
         return "to compare, write =="
     if "COMPARISON" in expected and re.search(r"\b(if|on)\b", before):
-        return "a condition is an entry, A[i,j], or one comparison, i != j or d[i,j] <= 2; compute the rest on a line above"
+        return "a condition is an entry, A[i,j], or a comparison, i != j or d[i,j] <= 2; compute the rest above it"
     if kind == "COMPARISON" and "EQUAL" not in expected:
         return "a comparison belongs in a condition, one at a time: (x[i] if 0 < d[i] and d[i] < 3)"
     if kind in ("$END", "_SEPARATOR") and "EQUAL" not in expected:

@@ -31,7 +31,7 @@ def _check_terms(ranges: Ranges, body: Node, groups: dict[Group, list[Node]], he
             )
             entry = one_line(sparse.span.text if sparse else members[0].span.text)
             raise error_at(
-                f"this reduction has two readings: the marked term may count only where {entry} is stored, or everywhere",
+                f"this reduction has two readings: the marked term may count where {entry} is stored, or everywhere",
                 [term.span],
                 f"for the stored tuples, add a filter:  {head}(... if {entry})",
                 f"for all tuples, write two sums; the missing ones alone are:  {head}(... if not {entry})",
