@@ -86,7 +86,9 @@ class Module(nn.Module):
         try:
             call = Call(self._program, operands, batch, self._options(bindings))
             with contextlib.nullcontext() if trace is None else self._without_effects(call.frame.device):
-                results = call.run(bindings, call.setting.floating or self._precision(), trace)
+                results = call.run(
+                    bindings, call.setting.floating or self._precision(), None if trace is None else trace.append
+                )
         except RecursionError as error:
             raise HodslError(_TOO_DEEP) from error
         if call.frame.grids:

@@ -156,15 +156,15 @@ def measured_plan(call: Call, trace: Sequence[Ran]) -> Plan:
     description = _describe(call.program, setting.driver.steps, setting.backend, setting.why_backend, call.frame)
     code = [setting.driver.code]
     for step, ran in zip(description["steps"], trace):
-        step |= {"rows": ran.shape[0], "features": list(ran.shape[1:]), "memory": ran.memory}
+        step |= {"rows": ran.result.shape[0], "features": list(ran.result.shape[1:]), "memory": ran.result.nbytes}
         if ran.variant:
             step["flops"] = _flops(ran.variant.loop, call.frame, step["strategy"] == "masked")
             forward, *backward = ran.variant.code()
             code.append(f"# step_{step['step']} runs this:\n{forward}")
             code += [f"# for the gradients of step_{step['step']}:\n{kernel}" for kernel in backward]
-        elif ran.function is not None:
+        elif isinstance(ran.function, nn.Module):
             weights = sum(layer.weight.numel() for layer in ran.function.modules() if isinstance(layer, nn.Linear))
-            step["flops"] = 2 * weights * ran.shape[0] if weights else None
+            step["flops"] = 2 * weights * ran.result.shape[0] if weights else None
     return Plan(description, "\n\n".join(code))
 
 

@@ -71,6 +71,7 @@ class Step:
     name: str
     rows: Stored
     span: Span  # the user's text that the step comes from
+    notes: tuple[str, ...] = field(default=(), compare=False, kw_only=True)  # short lines for the plan
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """One call: hands the operands' rows to the driver, and wraps the rows that come back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,9 @@ class Call:
         memo = {} if setting.memo is None else setting.memo
         self.frame = Frame(setting.graphs, setting.device, setting.axes, patterns, setting.owners, memo)
 
-    def run(self, bindings: Mapping[str, Any], floating: torch.dtype, trace: list[Ran] | None = None) -> list[Any]:
+    def run(
+        self, bindings: Mapping[str, Any], floating: torch.dtype, trace: Callable[[Ran], None] | None = None
+    ) -> list[Any]:
         driver, results = self.setting.driver, self.program.names.results
         rows = [self.rows(operand, operand.values) for operand in self.operands if operand.values is not None]
         try:

@@ -22,6 +22,7 @@ class Driver(NamedTuple):
     forward: Callable[..., tuple]
     functions: tuple[str, ...]  # it takes the values of the operands that have some, and then these bindings
     tests_values: bool
+    rewrites: tuple[str, ...] = ()  # what the passes did, a line each, for the plan
 
 
 def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend: str) -> Driver:

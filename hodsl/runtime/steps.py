@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hodsl.backends.fused import fused
 from hodsl.backends.masked import MaskedEmitter
@@ -31,10 +31,9 @@ from hodsl.tables.search import take
 class Ran(NamedTuple):
     """What a plan reports of a step."""
 
-    shape: torch.Size
-    memory: int
+    result: Tensor
     variant: Variant | None = None
-    function: nn.Module | None = None
+    function: Any = None
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Run:
 
     frame: Frame
     floating: torch.dtype  # for a result that no floating operand decides
-    trace: list[Ran] | None = None
+    trace: Callable[[Ran], None] | None = None  # told of each step as it ends
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +78,7 @@ class LoopStep:
             raise located(error, self.step.span) from None
         result = _as(result if self.backend == "scatter" else result[0], variant.dtype)
         if run.trace is not None:
-            run.trace.append(Ran(result.shape, result.nbytes, variant))
+            run.trace(Ran(result, variant))
         return result
 
     def specialise(self, run: Run, operands: Sequence[Tensor]) -> Variant:
@@ -164,9 +163,7 @@ class CallStep:
                 f"{step.function} returned a tensor on {result.device}", [step.span], f"keep it on {frame.device}"
             )
         if run.trace is not None:
-            run.trace.append(
-                Ran(result.shape, result.nbytes, None, function if isinstance(function, nn.Module) else None)
-            )
+            run.trace(Ran(result, None, function))
         return result
 
 
