@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,19 @@ from hodsl.tables.search import is_ascending, sort_keys, take
 Vectors = Tensor | Sequence[Tensor | None]
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "first")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def eager(function: Callable[P, T]) -> Callable[P, T]:
+    """Keeps `torch.compile` out of work on indices. Unlike `torch.compiler.disable`, it costs nothing at import."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return wrapper
 
 
 # Both are dataclasses so that DistributedDataParallel finds the tensors in them.
@@ -250,7 +264,8 @@ def _checked_indices(indices: Any, order: int) -> Tensor:
             f"indices must be an integer tensor [{order}, count], with a row for each axis of the shape, "
             f"which leaves out the features; it is {describe(indices)}"
         )
-    return indices.long()
+    # The subclass that PyG has for an edge_index would end up in every table.
+    return (indices.as_tensor() if hasattr(indices, "as_tensor") else indices).long()
 
 
 def _check_bounds(indices: Tensor, shape: Sequence[int]) -> None:
