@@ -61,9 +61,9 @@ def concatenated_ranges(starts: Tensor, counts: Tensor) -> Tensor:
     return shifts + torch.arange(len(shifts))
 
 
-def load_molecules(folder: Path, split: str) -> Molecules:
-    """Read `<split>.npz`, which has the arrays num_nodes, num_edges, x, edge_index, edge_attr and y."""
-    with np.load(folder / f"{split}.npz") as file:
+def read_npz(path: Path) -> Molecules:
+    """Read the arrays num_nodes, num_edges, x, edge_index, y and, if the edges have types, edge_attr."""
+    with np.load(path) as file:
         arrays = {name: torch.from_numpy(array) for name, array in file.items()}
     # The files use narrow integers, in which offsets would overflow.
     return Molecules(
@@ -71,9 +71,13 @@ def load_molecules(folder: Path, split: str) -> Molecules:
         num_edges=arrays["num_edges"].long(),
         atoms=arrays["x"].long(),
         edge_index=arrays["edge_index"].long(),
-        bonds=arrays["edge_attr"].long(),
+        bonds=arrays.get("edge_attr", torch.ones(arrays["edge_index"].shape[1])).long(),
         y=arrays["y"].float(),
     )
+
+
+def load_molecules(folder: Path, split: str) -> Molecules:
+    return read_npz(folder / f"{split}.npz")
 
 
 def random_molecules(count: int, seed: int = 0) -> Molecules:

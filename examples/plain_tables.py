@@ -27,10 +27,10 @@ def join(left: Tensor, right: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
     return torch.repeat_interleave(degree[k]), right[0].argsort(stable=True)[matches]
 
 
-def product_table(left: Tensor, right: Tensor, nodes: int) -> Table:
-    """The messages of `sum_k left[..., k] * right[k, j] on left[..., j]`, sorted by output. `left` is sorted."""
+def product_table(left: Tensor, right: Tensor, nodes: int, on: Tensor | None = None) -> Table:
+    """The messages of `sum_k left[..., k] * right[k, j]` to the sorted tuples `on`, or to `left`, sorted by output."""
     left_rows, right_rows = join(left, right, nodes)
-    stored = _keys(left, nodes)
+    stored = _keys(left if on is None else on, nodes)
     wanted = _keys(torch.cat([left[:-1, left_rows], right[1:, right_rows]]), nodes)
     out = torch.searchsorted(stored, wanted).clamp_(max=len(stored) - 1)
     kept = (stored[out] == wanted).nonzero().squeeze(1)
