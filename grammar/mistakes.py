@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from hodsl.errors import HodslError, Span, error_at
+from hodsl.grammar.syntax import KEYWORDS
 
 EXAMPLE = "a rule looks like:  h[i] = sum_j A[j,i] * x[j]"
 
@@ -25,6 +26,8 @@ _PLAIN_FORMS = {
     "'\"": "a name of letters, digits and underscores",
     ".": "a plain name, and bind the function to it: hodsl.compile(rule, f=torch.erf)",
     ":": "one index for each index axis, and none for the features",
+    "%": "a bound function for a remainder: hodsl.compile(rule, mod=torch.remainder)",
+    "\0»": "the file as UTF-8, and read it with encoding='utf-8'",
 }
 
 
@@ -42,12 +45,20 @@ def bad_token(span: Span, kind: str, expected: Collection[str]) -> HodslError:
 
 def _advice(span: Span, kind: str, expected: set[str]) -> str:
     before = span.source[: span.start].rpartition("\n")[2]
-    if span.text in ("if", "else", "and", "or", "not", "on", "all") and span.source[span.end :].startswith("["):
+    if span.text in KEYWORDS and span.source[span.end :].startswith("["):
         return f"{span.text} is a keyword; choose another name"
     if not before.strip() and kind in ("PLUS", "MINUS", "STAR", "SLASH", "IF", "ELSE", "ON", "AND", "OR"):
         return "a line end closes the statement; join the lines, or break them inside parentheses"
     if before.count("[") > before.count("]"):
         return "indices are names separated by commas, as in X[i,j]; to choose tuples, use a condition: if i == j"
+    if span.text == "{" and before.endswith("_"):
+        return "write an entry as X[i,j] and a reducer as sum_k or sum_{k,l}, in place of LaTeX"
+    if "Σ" in before:
+        return "write sum_k for Σ"
+    if span.text == "[" and before.lstrip().rpartition(";")[2].split()[:1] == ["return"]:
+        return "return takes names without indices: return h, y"
+    if expected == {"EQUAL"}:
+        return "a statement assigns with a plain =, and may read the old value: h[i] = h[i] + x[i]"
     if span.text == "[" and before.rstrip().endswith("]"):
         return "put all indices in one pair of brackets: X[i,j]"
     if expected == {"LSQB"}:

@@ -10,9 +10,10 @@ from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
-from hodsl.errors import Span, error_at
-from hodsl.grammar import mistakes, syntax
+from hodsl.errors import HodslError, Span, error_at, one_line
+from hodsl.grammar import limits, mistakes, syntax
 from hodsl.grammar.products import Parenthesis, close_product
+from hodsl.grammar.spellings import plain_form
 
 _HEADS = dict.fromkeys(syntax.REDUCERS, "REDUCER") | {"softmax": "SOFTMAX", "reduce": "REDUCE"}
 _STARTS_BODY = {"NAME", "NUMBER", "LPAR", "LBRACE", "MINUS"}
@@ -31,18 +32,43 @@ def normal_name(name: str) -> str:
 
 def parse(source: str, bound: Collection[str] = ()) -> syntax.Program:
     """Parses `source`. The `bound` names are never read as reducers."""
-    source = re.sub(r"\r\n?", "\n", source)
+    limits.check_characters(source)
+    source = re.sub(r"\r\n?", "\n", source.removeprefix("\ufeff"))
+    try:
+        tree = _tree(source, bound)
+    except HodslError as error:
+        raise _with_plain_form(error, source, bound) from None
+    limits.check_levels(source, tree)
+    program = _program(source, tree)
+    for statement in program.statements:
+        limits.check_binders(statement)
+    return program
+
+
+def _tree(source: str, bound: Collection[str]) -> Any:
     parser = _lark().parse_interactive("")
     try:
         for token in _tokens(source, bound):
             parser.feed_token(token)
         end = len(source.rstrip())
-        tree = parser.feed_token(Token("$END", "", start_pos=end, end_pos=end))
+        return parser.feed_token(Token("$END", "", start_pos=end, end_pos=end))
     except UnexpectedCharacters as error:
         raise mistakes.bad_character(source, error.pos_in_stream or 0) from None
     except UnexpectedToken as error:
         raise mistakes.bad_token(_span(source, error.token), error.token.type, error.expected) from None
-    return _program(source, tree)
+
+
+def _with_plain_form(error: HodslError, source: str, bound: Collection[str]) -> HodslError:
+    lines = [line.partition("#")[0] for line in source.split("\n")]
+    plain = [plain_form(line, bound) if len(line) < 1000 else line for line in lines]
+    changed = [f"in plain text:  {one_line(new)}" for old, new in zip(lines, plain) if old != new]
+    if not changed:
+        return error
+    try:
+        _tree("\n".join(plain), bound)
+    except HodslError:
+        return error
+    return HodslError("\n  ".join([str(error), *changed]))
 
 
 def _span(source: str, place: Any) -> Span:
@@ -52,16 +78,23 @@ def _span(source: str, place: Any) -> Span:
 def _tokens(source: str, bound: Collection[str]) -> Iterator[Token]:
     """Drops line ends within brackets, and tells reducers from other names."""
     tokens, opened = [], []
+    statement: list[Token] = []
     for token in _lark().lex(source):
         if token.type == "NAME" and not token.isidentifier():
-            offset = next(n for n in range(len(token)) if not token[: n + 1].isidentifier())
+            offset = next(n for n, letter in enumerate(token) if not ("_" + letter if n else letter).isidentifier())
             raise mistakes.bad_character(source, _span(source, token).start + offset)
         if token in ("(", "[", "{"):
             opened.append(token)
         elif token in (")", "]", "}"):
             del opened[-1:]
-        if token != "\n" or not opened:
-            tokens.append(token)
+        if token == "\n" and opened:
+            continue
+        tokens.append(token)
+        if token.type == "_SEPARATOR":
+            statement = []
+        else:
+            statement.append(token)
+            limits.check_tokens(statement)
     if opened:
         raise error_at(f"this {opened[-1]} is never closed", [_span(source, opened[-1])], "add the closing bracket")
     for token, following in zip(tokens, tokens[1:]):

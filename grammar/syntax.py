@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hodsl.errors import Span
+from hodsl.errors import Span, one_line
 
 REDUCERS = ("sum", "mean", "max", "min", "var", "std", "logsumexp", "count")
+KEYWORDS = ("if", "else", "and", "or", "not", "on", "all", "return")
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,17 @@ class Statement(Node):
 class Program:
     statements: tuple[Statement, ...]
     returns: tuple[Name, ...]  # empty without a `return`
+
+
+def bare_text(node: Node) -> str:
+    """The node's text on one line, without parentheses around the whole of it."""
+    text = one_line(node.span.text)
+    depths = list(itertools.accumulate((character == "(") - (character == ")") for character in text))
+    return text[1:-1].strip() if len(text) > 1 and all(depths[:-1]) else text
+
+
+def head_text(reducer: str, indices: list[str]) -> str:
+    return f"{reducer}_{indices[0]}" if len(indices) == 1 else f"{reducer}_{{{','.join(indices)}}}"
 
 
 def children(node: Node) -> tuple[Node, ...]:

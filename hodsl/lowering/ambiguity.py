@@ -3,8 +3,20 @@
 from collections.abc import Iterator
 
 from hodsl.errors import error_at, one_line
-from hodsl.grammar.syntax import Binary, Call, Conditional, Negation, Node, Reduction, children
-from hodsl.ir.formulas import TRUE, Indices
+from hodsl.grammar.syntax import (
+    Binary,
+    Call,
+    Conditional,
+    Entry,
+    Logic,
+    Negation,
+    Node,
+    Reduction,
+    bare_text,
+    children,
+    head_text,
+)
+from hodsl.ir.formulas import TRUE
 from hodsl.ir.logic import any_of
 from hodsl.lowering.ranges import Group, Ranges, entries, sources, twins
 
@@ -12,34 +24,61 @@ from hodsl.lowering.ranges import Group, Ranges, entries, sources, twins
 def check_reduction(ranges: Ranges, node: Reduction) -> None:
     _, body, exempt = ranges.filtered(node.body)
     groups = ranges.needing_backing(body, exempt, ranges.reduced(node))
-    head = node.span.source[node.span.start : node.body.span.start].partition("(")[0].strip(" (\n")
     if node.reducer in ("sum", "mean"):
-        _check_terms(ranges, body, groups, head, ranges.reduced(node))
+        _check_terms(ranges, node, body, groups)
     joined = ranges.needing_backing(body, (), ranges.reduced(node))
     for operands in _chains(body):
-        _check_chain(ranges, operands, groups, joined, head)
+        _check_chain(ranges, node, operands, groups, joined)
 
 
-def _check_terms(ranges: Ranges, body: Node, groups: dict[Group, list[Node]], head: str, reduced: Indices) -> None:
+def _check_terms(ranges: Ranges, reduction: Reduction, body: Node, groups: dict[Group, list[Node]]) -> None:
     """Every term of a sum must have each sparse group, or the sum would differ from its dense value."""
-    for members in groups.values():
+    for group, members in groups.items():
         if any_of(*map(ranges.backs, members)) is TRUE:
             continue
         if (term := _term_without(body, members)) is not None:
-            sparse = next(
-                (entry for member in members for entry in entries(member) if ranges.stored(entry) is not TRUE), None
-            )
-            entry = one_line(sparse.span.text if sparse else members[0].span.text)
-            raise error_at(
-                f"this reduction has two readings: the marked term may count where {entry} is stored, or everywhere",
-                [term.span],
-                f"for the stored tuples, add a filter:  {head}(... if {entry})",
-                f"for all tuples, write two sums; the missing ones alone are:  {head}(... if not {entry})",
-            )
+            tests = _tests(ranges, members, group)
+            if not tests:
+                advice = [_name_first(members)]
+            else:
+                advice = [
+                    f"for the stored tuples, write:  {_filtered(reduction, tests)}",
+                    f"for the missing ones, write:  {_filtered(reduction, tests, negated=True)}",
+                    "for all tuples, write two sums: one for the marked term, and one for the rest",
+                ]
+            what = " or ".join(tests) or bare_text(members[0])
+            problem = f"this reduction has two readings: the marked term may count where {what} exists, or everywhere"
+            raise error_at(problem, [term.span], *advice)
         for member in members:
             if isinstance(member, Conditional) and len(members) == 1 and _is_whole(body, member):
                 _, value, exempt = ranges.filtered(member)
-                _check_terms(ranges, value, ranges.needing_backing(value, exempt, reduced), head, reduced)
+                _check_terms(ranges, reduction, value, ranges.needing_backing(value, exempt, ranges.reduced(reduction)))
+
+
+def _tests(ranges: Ranges, members: list[Node], group: Group) -> list[str]:
+    """For each member, an entry of it that can stand for the group in a filter; none if a member lacks one."""
+    own = [[entry for entry in entries(member, False) if ranges.group(entry) == group] for member in members]
+    return list(dict.fromkeys(bare_text(found[-1]) for found in own)) if all(own) else []
+
+
+def _name_first(members: list[Node]) -> str:
+    unnamed = next(member for member in members if not isinstance(member, Entry))
+    return f"give {bare_text(unnamed)} a line of its own, then say with `if` which tuples the reduction takes"
+
+
+def _filtered(node: Reduction, tests: list[str], negated: bool = False) -> str:
+    """The text of the reduction, with a filter that any of `tests` passes."""
+    body, test = node.body, " or ".join(tests)
+    tight = ("not " if negated else "") + (f"({test})" if len(tests) > 1 else test)
+    if isinstance(body, Conditional) and body.otherwise is None:
+        old = f"({bare_text(body.condition)})" if isinstance(body.condition, Logic) else bare_text(body.condition)
+        text = f"{one_line(body.value.span.text)} if {old} and {tight}"
+    else:
+        value = f"({bare_text(body)})" if isinstance(body, Conditional) else bare_text(body)
+        text = f"{value} if {tight if negated else test}"
+    return head_text(node.reducer, [index.text for index in node.indices]) + (
+        f"({node.function.text}, {text})" if node.function else f"({text})"
+    )
 
 
 def _is_whole(body: Node, member: Conditional) -> bool:
@@ -93,7 +132,11 @@ def _summands(node: Node) -> list[Node]:
 
 
 def _check_chain(
-    ranges: Ranges, operands: list[Node], groups: dict[Group, list[Node]], joined: dict[Group, list[Node]], head: str
+    ranges: Ranges,
+    reduction: Reduction,
+    operands: list[Node],
+    groups: dict[Group, list[Node]],
+    joined: dict[Group, list[Node]],
 ) -> None:
     touched = [group for group, members in joined.items() if any(not _lacking(part, members) for part in operands)]
     for group in touched if len(touched) > 1 else ():
@@ -101,10 +144,8 @@ def _check_chain(
         by_operand = [members for members in by_operand if members]
         if len({any_of(*map(ranges.backs, members)) for members in by_operand}) > 1:
             united = [member for members in by_operand for member in members]
-            texts = [one_line(member.span.text) for member in united]
-            raise error_at(
-                "this reduction has two readings: a message may need all of the marked operands, or any of them",
-                [member.span for member in united],
-                *(f"to need {text}, add a filter:  {head}(... if {text})" for text in texts),
-                f"for any of them:  {head}(... if {' or '.join(texts)})",
-            )
+            tests = _tests(ranges, united, group)
+            advice = [f"to need {test}, write:  {_filtered(reduction, [test])}" for test in tests]
+            advice += [f"for any of them, write:  {_filtered(reduction, tests)}" if tests else _name_first(united)]
+            problem = "this reduction has two readings: a message may need all of the marked operands, or any of them"
+            raise error_at(problem, [member.span for member in united], *advice)

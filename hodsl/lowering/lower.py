@@ -17,6 +17,7 @@ from hodsl.lowering.names import Names, Tensor
 from hodsl.lowering.ranges import Facts, Ranges, entries, sources, twins
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "power"}
+_LARGEST_INLINED = 48  # nodes; or a long chain of products would become one deep expression
 
 
 class Storage(NamedTuple):
@@ -87,6 +88,7 @@ class _Lowering:
         self.masks: set[str] = set()  # values that may be boolean
         self.uses = Counter(names.tensors.values())
         self.conditions = [part for statement in names.program.statements for part in _conditions(statement)]
+        self.tested = {names.tensors[entry.span] for part in self.conditions for entry in entries(part)}
         for tensor in names.operands:
             self.declare(tensor, storages.get(tensor.name, Storage(wide=False)))
 
@@ -115,7 +117,8 @@ class _Lowering:
             if node.span in self.names.tensors
         ]
         places = {values: node.span for node in read + compared if (values := self.ranges.of(node).values)}
-        bare = [(node, self.ranges.of(node)) for node in read if not any(node is other for other in compared)]
+        sides = {node.span for node in compared}
+        bare = [(node, self.ranges.of(node)) for node in read if node.span not in sides]
         not_masks = {facts.values: node.span for node, facts in bare if facts.values and not facts.mask}
         return Lowered(tuple(self.steps), self.ranges.facts, places, not_masks, frozenset(self.taken))
 
@@ -143,7 +146,8 @@ class _Lowering:
         if plain and formula is not TRUE:
             value = guard(Holds(formula), value)
         everywhere = isinstance(node, Reduction) and on is None
-        if everywhere and len(self.steps) == steps_before and self.only_feeds_one_place(tensor, formula):
+        movable = len(self.steps) == steps_before and len(list(rules.walk(value))) <= _LARGEST_INLINED
+        if everywhere and movable and self.only_feeds_one_place(tensor, formula):
             return Facts(rows, None, everywhere=True, inline=(formula, _floating(value)))
         values = self.define(tensor.name, rows, _floating(value), statement.span)
         return Facts(rows, values, plain, everywhere, mask=plain or values in self.masks)
@@ -157,7 +161,7 @@ class _Lowering:
             any(isinstance(atom, Exists) and len(atom.indices) > 1 for atom in atoms(formula))
             and self.uses[tensor] == 2
             and tensor not in self.names.results
-            and all(self.names.tensors[entry.span] is not tensor for part in self.conditions for entry in entries(part))
+            and tensor not in self.tested
         )
 
     def temporary(self) -> str:

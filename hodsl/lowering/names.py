@@ -2,32 +2,26 @@
 
 import difflib
 import itertools
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hodsl.errors import HodslError, Span, error_at, one_line
+from hodsl.errors import Span, error_at
 from hodsl.grammar import syntax
 from hodsl.grammar.syntax import (
-    All,
-    Binary,
     Call,
     Comparison,
-    Conditional,
     Entry,
     Name,
-    Negation,
     Node,
     Number,
     Reduction,
     Softmax,
     Statement,
-    free_names,
-    walk,
 )
 from hodsl.ir.formulas import Index
 from hodsl.ir.operators import BUILT_INS
+from hodsl.lowering import binders
 
 Kind = Literal["function", "number", "tensor"]
 
@@ -131,13 +125,13 @@ class _Resolver:
         target = statement.target
         if target.name in self.bound:
             raise error_at(f"{target.name} is bound, so it cannot be assigned", [target.span], "choose another name")
-        _check_repeats(target.indices, "for the diagonal, use two indices and:  if i == j")
+        binders.check_repeats(target.indices, "for the diagonal, use two indices and:  if i == j")
         scope = self.bind(target.indices, {})
         self.visit(statement.value, scope)
         if statement.on:
             self.visit(statement.on, scope)
-        _check_left_side(statement)
-        _check_softmaxes(statement.value, target.indices, filtered=statement.on is None)
+        binders.check_left_side(statement)
+        binders.check_softmaxes(statement.value, target.indices, filtered=statement.on is None)
         domains = tuple(scope[index.text].domain for index in target.indices)
         tensor = Tensor(unique_name(target.name, self.names.taken), target.name, target.span, domains, "assigned")
         self.current[target.name] = self.names.tensors[target.span] = tensor
@@ -153,13 +147,13 @@ class _Resolver:
             case Comparison():
                 self.comparison(node, scope)
             case Reduction():
-                _check_reduced(node)
+                binders.check_reduced(node)
                 if node.function:
                     self.function(node.function.text, node.function.span, None)
                 self.visit(node.body, self.bind(node.indices, scope))
-                _check_softmaxes(node.body, node.indices, filtered=True)
+                binders.check_softmaxes(node.body, node.indices, filtered=True)
             case Softmax():
-                _check_reduced(node)
+                binders.check_reduced(node)
                 for name in node.indices:
                     self.use(name, scope)
                 self.visit(node.body, scope)
@@ -190,7 +184,7 @@ class _Resolver:
 
     def use(self, name: Name, scope: Mapping[str, Index]) -> Index:
         if name.text not in scope:
-            raise _unbound_index(name, self.statement)
+            raise binders.unbound_index(name, self.statement, self.bound)
         self.names.indices[name.span] = scope[name.text]
         return scope[name.text]
 
@@ -236,96 +230,3 @@ class _Resolver:
         elif not isinstance(node.left, Entry) and not isinstance(node.right, Entry):
             advice = "to single out nodes, pass a mask or labels:  if root[i]"
             raise error_at("a comparison needs two indices, or a tensor entry", [node.span], advice)
-
-
-def _check_repeats(indices: tuple[Name, ...], advice: str) -> None:
-    for text, count in Counter(index.text for index in indices).items():
-        if count > 1:
-            raise error_at(f"index {text} is repeated", [index.span for index in indices if index.text == text], advice)
-
-
-def _check_reduced(node: Reduction | Softmax) -> None:
-    _check_repeats(node.indices, "name it once")
-    used = free_names(node.body)
-    reducer = node.reducer if isinstance(node, Reduction) else "softmax"
-    for index in node.indices:
-        if index.text not in used and (isinstance(node, Reduction) or set(index.text) <= used):
-            letters = index.text.replace("_", "")
-            advice = f"use {index.text} in the body, which ends at +, - or if; or drop the reduction"
-            if set(letters) <= used:
-                advice = f"for several indices, write:  {reducer}_{{{','.join(letters)}}}"
-            raise error_at(f"index {index.text} is reduced but never used", [index.span], advice)
-
-
-def _check_left_side(statement: Statement) -> None:
-    left = statement.target.indices
-    example = f"on X[{','.join(index.text for index in left)}]"
-    if statement.on is None or isinstance(statement.on, All):
-        used, problem = free_names(statement.value), "is on the left but never used"
-    else:
-        entries = [node for node in walk(statement.on) if isinstance(node, Entry)]
-        used, problem = {index.text for entry in entries for index in entry.indices}, "is in no entry after `on`"
-    for index in left:
-        if index.text not in used:
-            raise error_at(f"index {index.text} {problem}", [index.span], f"say which tuples exist:  ... {example}")
-
-
-def _unbound_index(name: Name, statement: Statement) -> HodslError:
-    index, value = name.text, statement.value
-    places = [name.span] + [node.span for node in walk(value) if node == name and node.span.start > name.span.start]
-    problem = f"index {index} is used but never bound"
-    if statement.on and name.span.start >= statement.on.span.start:
-        return error_at(problem, places, "`on` takes the indices on the left; filter a reduction with `if`")
-    earlier = [
-        node
-        for node in walk(value)
-        if isinstance(node, Reduction) and name in node.indices and node.span.end <= name.span.start
-    ]
-    if not earlier:
-        body = value.span.text
-        body = f" {body}" if _is_product(value) else f"({body})"
-        return error_at(
-            problem, places, f"to sum over it, write:  {statement.span.replaced(value.span, f'sum_{index}{body}')}"
-        )
-    reduction = earlier[-1]
-    whole = [node for node in walk(value) if node.span.start <= reduction.span.start and node.span.end >= name.span.end]
-    body_span = reduction.body.span.to(whole[-1].span)
-    fixed = statement.span.replaced(body_span, f"({body_span.text})")
-    return error_at(problem, places, f"the reduction ends before it; add parentheses:  {fixed}")
-
-
-def _is_product(node: Node) -> bool:
-    return not isinstance(node, Conditional) and not (isinstance(node, Binary) and node.operator in "+-")
-
-
-def _check_softmaxes(body: Node, bound: tuple[Name, ...], filtered: bool) -> None:
-    """A softmax must be a factor of the body of whatever binds its indices."""
-    names = {index.text for index in bound}
-
-    def check(node: Node, factor: bool) -> None:
-        if isinstance(node, Softmax) and not (factor and {index.text for index in node.indices} <= names):
-            indices = ",".join(
-                sorted({i.text for entry in walk(node) if isinstance(entry, Entry) for i in entry.indices})
-            )
-            raise error_at(
-                "this softmax has two readings: it is not a factor of the body that binds its index",
-                [node.span],
-                f"give it a line of its own, which says what it normalises over:  "
-                f"w[{indices}] = {one_line(node.span.text)} on A[{indices}]",
-            )
-        match node:
-            case Binary(operator="*" | "/"):
-                check(node.left, factor)
-                check(node.right, factor and node.operator == "*")
-            case Conditional(otherwise=None) if node is body and filtered:
-                check(node.value, factor)
-            case Reduction():
-                pass  # checked as a binder of its own
-            case _:
-                children = [node.body] if isinstance(node, Softmax) else syntax.children(node)
-                indexed = [child for child in children if any(isinstance(inner, Entry) for inner in walk(child))]
-                for child in children:
-                    check(child, factor and isinstance(node, Negation | Call | Softmax) and len(indexed) == 1)
-
-    if any(isinstance(node, Softmax) for node in walk(body)):
-        check(body, True)

@@ -1,8 +1,10 @@
 """Where an expression is present, and which tuples it has: the rules of docs/language.md as formulas."""
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 from hodsl.errors import error_at
 from hodsl.grammar import syntax
@@ -28,6 +30,7 @@ from hodsl.ir.rules import Expr
 from hodsl.lowering.names import Names, Tensor
 
 Group = frozenset[Index]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _COMPARE: dict[str, Callable[[float, float], bool]] = {
     "==": operator.eq,
@@ -71,11 +74,25 @@ def entries(node: Node, into_reductions: bool = True) -> list[Entry]:
     return [inner for inner in walk(node, into_reductions) if isinstance(inner, Entry)]
 
 
+def _once(method: Method) -> Method:
+    """Remembers the answer for each node, which every node around it asks for again."""
+
+    @functools.wraps(method)
+    def remembered(self: "Ranges", node: Node, *rest: Any) -> Any:
+        key = method, id(node), rest  # equal nodes in two places may read different tensors
+        if key not in self.answers:
+            self.answers[key] = node, method(self, node, *rest)
+        return self.answers[key][1]
+
+    return cast(Method, remembered)
+
+
 class Ranges:
     def __init__(self, names: Names, numbers: Mapping[str, float]) -> None:
         self.names = names
         self.numbers = numbers
         self.facts: dict[Tensor, Facts] = {}
+        self.answers: dict[tuple, tuple[Node, Any]] = {}  # holding the node keeps its id its own
 
     def of(self, node: Node) -> Facts:
         return self.facts[self.names.tensors[node.span]]
@@ -92,6 +109,7 @@ class Ranges:
         inline = self.of(node).inline
         return formulas.rename(inline[0], self.placement(node)) if inline else as_formula(self.at(node))
 
+    @_once
     def indices(self, node: Node) -> Indices:
         match node:
             case Entry():
@@ -108,6 +126,7 @@ class Ranges:
     def group(self, node: Node) -> Group:
         return frozenset(self.indices(node)) - {GRAPH}
 
+    @_once
     def present(self, node: Node, only: Group | None = None) -> Formula:
         """With `only`, anything but an entry with just those indices is taken to allow the tuple."""
         match node:
@@ -120,13 +139,14 @@ class Ranges:
             case Binary(operator="+" | "-"):
                 return any_of(self.present(node.left, only), self.present(node.right, only))
             case Binary() | Call():
-                indexed = [child for child in syntax.children(node) if entries(child) or self.indices(child)]
+                indexed = [child for child in syntax.children(node) if self.indices(child) or entries(child)]
                 return any_of(*(self.present(child, only) for child in indexed)) if indexed else TRUE
             case Conditional():
                 halves = [(self.condition(twin.condition), self.present(twin.value, only)) for twin in twins(node)]
                 return any_of(*(all_of(_only(condition, only), value) for condition, value in halves))
         return TRUE
 
+    @_once
     def condition(self, node: Node) -> Formula:
         match node:
             case Logic():
@@ -238,10 +258,12 @@ class Ranges:
         groups = self.needing_backing(node, exempt, reduced).values()
         return all_of(self.present(node), *(any_of(*map(self.backs, members)) for members in groups))
 
+    @_once
     def messages(self, node: Reduction) -> Formula:
         condition, body, exempt = self.filtered(node.body)
         return all_of(condition, self.range(body, exempt, self.reduced(node)))
 
+    @_once
     def backs(self, source: Node) -> Formula:
         if isinstance(source, Entry):
             return self.stored(source)
