@@ -1,9 +1,8 @@
 """`compile`, and the nn.Module that it returns."""
 
-import contextlib
 import itertools
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from hodsl.errors import HodslError
 from hodsl.grammar.parser import normal_name
 from hodsl.lowering.names import Kind
-from hodsl.plan import Plan, measured_plan, symbolic_plan
+from hodsl.plan import Plan
+from hodsl.plan.describe import symbolic
+from hodsl.plan.trial import Trial
 from hodsl.runtime.call import Call
 from hodsl.runtime.callees import describe_callee, output_width
 from hodsl.runtime.inputs import gather_inputs
 from hodsl.runtime.program import Options, program
-from hodsl.runtime.steps import Ran
 from hodsl.stored import check_format, stamped
 from hodsl.tables.axes import describe
 
@@ -77,49 +77,33 @@ class Module(nn.Module):
         return self._run(data, tensors)
 
     def _run(self, data: Any, tensors: dict[str, Any]) -> Any:
-        _, results = self._call(data, tensors, None)
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _call(self, data: Any, tensors: dict[str, Any], trace: list[Ran] | None) -> tuple[Call, list[Any]]:
-        bindings = self._bindings()
-        operands, batch = gather_inputs(self._program, data, tensors, bindings)
         try:
-            call = Call(self._program, operands, batch, self._options(bindings))
-            with contextlib.nullcontext() if trace is None else self._without_effects(call.frame.device):
-                results = call.run(
-                    bindings, call.setting.floating or self._precision(), None if trace is None else trace.append
-                )
+            call, bindings, floating = self._prepare(data, tensors)
+            results = call.run(bindings, floating)
         except RecursionError as error:
             raise HodslError(_TOO_DEEP) from error
         if call.frame.grids:
             self.__dict__["_grids"] = call.frame.grids
-        return call, results
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _prepare(self, data: Any, tensors: dict[str, Any]) -> tuple[Call, dict[str, Any], torch.dtype]:
+        bindings = self._bindings()
+        operands, batch = gather_inputs(self._program, data, tensors, bindings)
+        call = Call(self._program, operands, batch, self._options(bindings))
+        return call, bindings, call.setting.floating or self._precision()
 
     def plan(self, data: Any = None, /, **tensors: Any) -> Plan:
         """How these inputs are computed; with none, the steps for typical ones.
 
         It runs the rules once to learn the sizes, and leaves running statistics and random numbers as they were.
         """
-        if data is None and not tensors:
-            return symbolic_plan(self._program, self._options(self._bindings()))
-        trace: list[Ran] = []
-        return measured_plan(self._call(data, tensors, trace)[0], trace)
-
-    @contextlib.contextmanager
-    def _without_effects(self, device: torch.device) -> Iterator[None]:
-        kept = [
-            (module, name, buffer) for module in self.modules() for name, buffer in module.named_buffers(recurse=False)
-        ]
-        kept = [entry for entry in kept if not nn.parameter.is_lazy(entry[2])]
         try:
-            for module, name, buffer in kept:
-                setattr(module, name, buffer.clone())
-            devices = [] if device.type == "cpu" else [device]
-            with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
-                yield
-        finally:
-            for module, name, buffer in kept:
-                setattr(module, name, buffer)
+            if data is None and not tensors:
+                return Plan(symbolic(self._program, self._options(self._bindings())))
+            trial = Trial(self, *self._prepare(data, tensors))
+            return Plan(trial.describe(), trial.measure)
+        except RecursionError as error:
+            raise HodslError(_TOO_DEEP) from error
 
     def _bindings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name, _ in self._rules["kinds"]}
