@@ -27,7 +27,8 @@ _MOST_LINES = 32  # the hardware follows a longer row by itself
 
 
 def kernel(function: Callable) -> Any:
-    return numba.cfunc(types.void(CPointer(int64)), cache=True, error_model="numpy")(function)
+    on_disk = not function.__code__.co_filename.startswith("<")
+    return numba.cfunc(types.void(CPointer(int64)), cache=on_disk, error_model="numpy")(function)
 
 
 class Lanes(types.Type):
