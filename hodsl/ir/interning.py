@@ -19,3 +19,6 @@ class _Interning(type):
 
 class Interned(metaclass=_Interning):
     """The base of the IR's frozen dataclasses, which must be declared with eq=False."""
+
+    def __reduce__(self) -> tuple:
+        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)  # type: ignore[attr-defined]
