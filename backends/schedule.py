@@ -1,5 +1,6 @@
 """The description of a fused loop that kernel emitters share: its passes over messages, and its tables."""
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -78,7 +79,8 @@ class Column(NamedTuple):
         """Row numbers are followed by `padding` zeros, so that a kernel can look ahead."""
         grouping = (self.messages.table, Stored(rows.relation, self.messages.by)) if self.messages else (rows,)
         formulas = (*grouping, self.of) if self.of else grouping
-        return frame.table(("column", self.kind, padding), formulas, lambda: self._build(frame, rows, padding))
+        build = functools.partial(self._build, frame, rows, padding)  # in this form a loader's workers can repeat it
+        return frame.table(("column", self.kind, padding), formulas, build)
 
     def _build(self, frame: Frame, rows: Stored, padding: int) -> Tensor:
         segments = frame.segments(rows, self.messages) if self.messages else None
