@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -39,9 +39,21 @@ def eager(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
+class Movable:
+    """PyG moves a batch by calling these on each attribute, and silently leaves behind one that lacks them."""
+
+    to: Callable[..., Any]
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> Self:
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)
+
+
 # Both are dataclasses so that DistributedDataParallel finds the tensors in them.
 @dataclass(init=False, eq=False, repr=False)
-class SparseTensor:
+class SparseTensor(Movable):
     """A feature at each of some tuples of indices.
 
     `indices` is `[order, nnz]`, in any order, which is kept. `values` is `[nnz, *features]`, or None for 1.
@@ -65,11 +77,11 @@ class SparseTensor:
         indices = _checked_indices(indices, len(sizes))
         if reduce not in (None, *_REDUCTIONS):
             raise HodslError(f"reduce must be one of {', '.join(_REDUCTIONS)}, not {reduce!r}")
-        check_values(values, indices.shape[1], indices.device)
         vectors = None if batch is None else read_vectors(batch, indices.device)
         self._store(indices, values, fit_axes(vectors, sizes, indices.device), reduce)
 
     def _store(self, indices: Tensor, values: Tensor | None, axes: Axes, reduce: str | None) -> None:
+        check_values(values, indices.shape[1], indices.device)
         if values is None and reduce == "sum":
             values = torch.ones(indices.shape[1], device=indices.device)
         if (pattern := known_pattern(indices, axes)) is None:
@@ -83,6 +95,13 @@ class SparseTensor:
                 owned = indices.clone(memory_format=torch.contiguous_format)
             pattern = intern(owned, axes, is_ascending(keys), "the SparseTensor")
         self.pattern, self.values = pattern, values
+
+    @staticmethod
+    def checked(indices: Tensor, values: Tensor | None, axes: Axes) -> SparseTensor:
+        """As the constructor, for axes that are known already."""
+        tensor = object.__new__(SparseTensor)
+        tensor._store(indices, values, axes, None)
+        return tensor
 
     @staticmethod
     def of(pattern: Pattern, values: Tensor | None) -> SparseTensor:
@@ -160,7 +179,7 @@ class SparseTensor:
 
 
 @dataclass(init=False, eq=False, repr=False)
-class MaskedTensor:
+class MaskedTensor(Movable):
     """A padded dense block for each graph, and a mask of the tuples that exist.
 
     `mask` is `[graphs, n, ..., n]` and `data` is `[graphs, n, ..., n, *features]`. `sizes` has the nodes of each

@@ -1,6 +1,9 @@
-"""Tuple samplers, and the ways to load their results. torch_geometric is imported only by `Loader`."""
+"""Tuple samplers, and the ways to load their results. Only a running `Loader` imports torch_geometric."""
 
 from hodsl.data.graphs import adjacency
+from hodsl.data.loader import Loader
 from hodsl.data.samplers import all_pairs, edge_rooted, k_hop, resistance
+from hodsl.data.transforms import Sample
+from hodsl.packed import pack, unpack
 
-__all__ = ["adjacency", "all_pairs", "edge_rooted", "k_hop", "resistance"]
+__all__ = ["Loader", "Sample", "adjacency", "all_pairs", "edge_rooted", "k_hop", "pack", "resistance", "unpack"]

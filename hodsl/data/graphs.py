@@ -40,7 +40,11 @@ def adjacency(
         num_nodes = batch.numel()
     elif num_nodes is None:
         num_nodes = max(int(edge_index.max()), 0) + 1 if edge_index.numel() else 0
-    return SparseTensor(edge_index, features, shape=(num_nodes, num_nodes), batch=batch, reduce=reduce)
+    edges = SparseTensor(edge_index, features, shape=(num_nodes, num_nodes), batch=batch, reduce=reduce)
+    axis = edges.pattern.axes[0]
+    if axis.counts and len(axis.counts) < (graphs := getattr(graph, "num_graphs", 0)):  # the last have no nodes
+        return SparseTensor.checked(edges.pattern.coordinates, edges.values, (axis.with_graphs(graphs),) * 2)
+    return edges
 
 
 def edges_of(graph: Any, num_nodes: int | None, batch: Tensor | None) -> Pattern:

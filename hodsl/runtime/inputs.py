@@ -7,6 +7,7 @@ import torch
 
 from hodsl.errors import HodslError, error_at
 from hodsl.grammar.parser import normal_name
+from hodsl.lowering.names import Tensor
 from hodsl.runtime.domains import Batch, read_batch
 from hodsl.runtime.operands import Operand
 from hodsl.runtime.program import Program
@@ -32,11 +33,29 @@ def gather_inputs(
     for tensor in program.names.operands:
         if (value := (tensors if tensor.origin == "input" else bindings).get(tensor.written)) is None:
             advice = f"pass it by name:  layer({', '.join(f'{name}=...' for name in inputs)})"
-            raise error_at(f"the input {tensor.written} is missing", [tensor.span], advice)
+            raise error_at(
+                f"the input {tensor.written} is missing", [tensor.span], advice, *_sampling_advice(tensor, data)
+            )
         operands.append(Operand(tensor, value))
+    if graphs is not None and not isinstance(batch, Mapping) and _know_their_graphs(operands, program):
+        batch = None  # a PyG Batch's vector has nothing to add, and reading it would wait for the device
     if batch is None and graphs is None:
         return operands, _NO_BATCH
     return operands, read_batch(batch, graphs, operands[0].device if operands else torch.get_default_device())
+
+
+def _sampling_advice(tensor: Tensor, data: Any) -> list[str]:
+    if not hasattr(data, "edge_index") or len(tensor.domains) < 2:
+        return []
+    return [f'or make it from the edges with a transform:  hodsl.data.Sample("{tensor.written}", hodsl.data.adjacency)']
+
+
+def _know_their_graphs(operands: list[Operand], program: Program) -> bool:
+    known = set(program.names.shared)
+    for operand in operands:
+        axes = operand.pattern.axes if operand.pattern else ()
+        known.update(domain for domain, axis in zip(operand.tensor.domains, axes) if axis.counts is not None)
+    return all(known.issuperset(operand.tensor.domains) for operand in operands)
 
 
 def _field(data: Any, name: str) -> Any:

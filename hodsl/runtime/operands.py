@@ -8,11 +8,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from hodsl.errors import HodslError, error_at
 from hodsl.lowering.names import Tensor
+from hodsl.packed import is_packed, unpack
 from hodsl.tables.axes import describe
 from hodsl.tables.patterns import Pattern
 from hodsl.tensors import MaskedTensor, SparseTensor, check_values
 
-# Keeps the pattern of a torch.sparse tensor, and so its tables, for as long as the tensor lives.
+# Keeps the pattern of a torch.sparse or packed tensor, and so its tables, for as long as the tensor lives.
 _patterns_of_torch_tensors = WeakTensorKeyDictionary()
 
 
@@ -29,8 +30,7 @@ class Operand:
         elif isinstance(value, MaskedTensor):
             self.pattern, values, self.sides = value.pattern, value.rows(), value.sides
         elif not isinstance(value, torch.Tensor):
-            advice = "pass a torch.Tensor, a hodsl.SparseTensor or a hodsl.MaskedTensor"
-            raise error_at(f"{tensor.written} is {describe(value)}", [tensor.span], advice)
+            self.pattern, values = _from_packed(tensor, value)
         elif value.layout == torch.strided:
             values = value
         else:
@@ -66,6 +66,19 @@ def _from_torch_sparse(value: torch.Tensor) -> tuple[Pattern, torch.Tensor | Non
     entries = (value if value.layout == torch.sparse_coo else value.to_sparse()).coalesce()
     sparse = SparseTensor(entries.indices(), entries.values(), shape=entries.shape[: entries.sparse_dim()])
     _patterns_of_torch_tensors[value] = sparse.pattern
+    return sparse.pattern, sparse.values
+
+
+def _from_packed(tensor: Tensor, value: Any) -> tuple[Pattern, torch.Tensor | None]:
+    if not is_packed(value):
+        advice = "pass a torch.Tensor, a hodsl.SparseTensor or a hodsl.MaskedTensor"
+        raise error_at(f"{tensor.written} is {describe(value)}", [tensor.span], advice)
+    try:
+        sparse = unpack(value)
+    except HodslError as error:
+        raise error_at(f"{tensor.written} cannot be unpacked", [tensor.span], str(error)) from None
+    anchor = value[0].pattern.coordinates if isinstance(value, list) else value["coords"]
+    _patterns_of_torch_tensors[anchor] = sparse.pattern
     return sparse.pattern, sparse.values
 
 

@@ -1,5 +1,6 @@
 """Lays tuples out in dense blocks, one for each graph, padded to the largest."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,25 +63,26 @@ class Block:
 
 
 def block(frame: Frame, at: Stored, indices: Indices) -> Block:
-    named = [index for index in indices if index != GRAPH]
+    named = tuple(index for index in indices if index != GRAPH)
     layout = tuple(at.indices.index(index) if index in at.indices else None for index in named)
 
-    def build() -> Block:
-        tuples, rows = Tuples.of(frame, at), None
-        if len(tuples.columns) < len(at.indices):
-            pattern = frame.pattern(at.relation)
-            agree = torch.stack([row == tuples[index] for index, row in zip(at.indices, pattern.coordinates)])
-            rows = agree.all(0).nonzero().squeeze(1)
-            tuples = tuples.pick(rows)
-        used = [index for index in named if index in at.indices]
-        axes = [frame.axes[index.domain] for index in used]
-        sides = {index: max(axis.largest, 1) for index, axis in zip(used, axes)}
-        shape = (frame.graphs if tuples.in_a_graph else 1, *(sides.get(index, 1) for index in named))
-        check_size(math.prod(shape), 8, frame.device)
-        graphs = tuples[GRAPH] if tuples.in_a_graph else tuples.full(0)
-        positions = block_positions(graphs, [tuples[index] for index in used], axes, list(sides.values()))
-        mask = torch.zeros(math.prod(shape), dtype=torch.bool, device=frame.device).index_fill_(0, positions, True)
-        aligned = rows is None and torch.equal(positions, torch.arange(len(mask), device=frame.device))
-        return Block(mask.view(shape), positions, rows, aligned)
+    return frame.table(("block", layout), (at,), functools.partial(_build_block, frame, at, named))
 
-    return frame.table(("block", layout), (at,), build)
+
+def _build_block(frame: Frame, at: Stored, named: Indices) -> Block:
+    tuples, rows = Tuples.of(frame, at), None
+    if len(tuples.columns) < len(at.indices):
+        pattern = frame.pattern(at.relation)
+        agree = torch.stack([row == tuples[index] for index, row in zip(at.indices, pattern.coordinates)])
+        rows = agree.all(0).nonzero().squeeze(1)
+        tuples = tuples.pick(rows)
+    used = [index for index in named if index in at.indices]
+    axes = [frame.axes[index.domain] for index in used]
+    sides = {index: max(axis.largest, 1) for index, axis in zip(used, axes)}
+    shape = (frame.graphs if tuples.in_a_graph else 1, *(sides.get(index, 1) for index in named))
+    check_size(math.prod(shape), 8, frame.device)
+    graphs = tuples[GRAPH] if tuples.in_a_graph else tuples.full(0)
+    positions = block_positions(graphs, [tuples[index] for index in used], axes, list(sides.values()))
+    mask = torch.zeros(math.prod(shape), dtype=torch.bool, device=frame.device).index_fill_(0, positions, True)
+    aligned = rows is None and torch.equal(positions, torch.arange(len(mask), device=frame.device))
+    return Block(mask.view(shape), positions, rows, aligned)

@@ -32,11 +32,14 @@ from hodsl.tables import joins
 from hodsl.tables.axes import Axis
 from hodsl.tables.cache import Owner, cached
 from hodsl.tables.joins import Tuples
+from hodsl.tables.journal import Notes, notes_for
 from hodsl.tables.limits import TableError, check_size
 from hodsl.tables.patterns import Pattern, Snapshot, grid
 from hodsl.tables.search import is_ascending, offsets
 
 T = TypeVar("T")
+
+_JOIN = "join"
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ class Segments:
         """The messages sorted by row; None if they are already."""
         with torch.inference_mode(False):
             return None if is_ascending(self.index, strictly=False) else torch.sort(self.index.int(), stable=True)[1]
+
+    def complete(self) -> None:
+        """Works out now what is otherwise left until it is read."""
+        _ = self.counts, self.starts, self.order
 
 
 class Dependencies:
@@ -110,9 +117,9 @@ dependencies = functools.lru_cache(maxsize=4096)(Dependencies)
 
 
 @functools.lru_cache(maxsize=4096)
-def _join_dependencies(relation: Join) -> Dependencies:
+def _join_formulas(relation: Join) -> tuple[Formula, ...]:
     # Comparing each index with itself puts the indices in the key, in order.
-    return Dependencies(*(Order("is", index, index) for index in relation.indices), relation.formula)
+    return (*(Order("is", index, index) for index in relation.indices), relation.formula)
 
 
 class Frame:
@@ -131,6 +138,7 @@ class Frame:
         self.snapshots: dict[str, Snapshot | None] = {}
         self.built: set[Relation] = set()  # the tables that no cache had
         self.grids: dict[Hashable, Pattern] = {}
+        self.notes = notes_for(axes, patterns)
 
     def unknown_graphs(self, index: Index) -> TableError:
         name = self.domain_owners[index.domain]
@@ -143,12 +151,6 @@ class Frame:
         pattern = grid(axes, self.device)
         return self.grids.setdefault(pattern.uid, pattern)
 
-    def owners(self, needs: Dependencies) -> list[Owner]:
-        owners: list[Owner] = [self.pattern(relation) for relation in needs.relations]
-        owners += [self.snapshots[name] or self.grid(()) for name in needs.values]
-        owners.append(self.grid(tuple(self.axes[domain] for domain in (GRAPH.domain, *needs.domains))))
-        return owners
-
     def pattern(self, relation: Relation) -> Pattern:
         if (pattern := self.patterns.get(relation)) is None:
             assert isinstance(relation, Join)
@@ -159,36 +161,82 @@ class Frame:
         if relation.formula is TRUE and (self.graphs == 1 or sum(not index.shared for index in relation.indices) <= 1):
             pattern = self.grid(tuple(self.axes[index.domain] for index in relation.indices))
             check_size(pattern.count, 0, self.device)
+            if self.notes:
+                self.notes.repeatable.add(relation)
             return pattern
-
-        def build() -> Pattern:
-            self.built.add(relation)
-            return joins.build(self, relation)
-
-        needs = _join_dependencies(relation)
-        return cached(needs.key, self.owners(needs), build)
+        return self.table(_JOIN, _join_formulas(relation), functools.partial(_build_join, self, relation))
 
     def rows(self, scope: Stored, at: Stored) -> Tensor:
         """For each tuple of `scope`, its row in `at`, or -1."""
-        return self.table("rows", (scope, at), lambda: Tuples.of(self, scope).rows_in(at))
+        return self.table("rows", (scope, at), functools.partial(_build_rows, self, scope, at))
 
     def gather_rows(self, scope: Stored, at: Stored) -> Tensor:
         """The same, with row 0 for a missing tuple, whose value a guard discards."""
-        return self.table("gather", (scope, at), lambda: self.rows(scope, at).clamp(min=0))
+        return self.table("gather", (scope, at), functools.partial(_build_gather_rows, self, scope, at))
 
     def flags(self, scope: Stored, formula: Formula) -> Tensor:
-        return self.table("flags", (scope, formula), lambda: Tuples.of(self, scope).holds(formula))
+        return self.table("flags", (scope, formula), functools.partial(_build_flags, self, scope, formula))
 
     def segments(self, rows: Stored, messages: Messages) -> Segments:
-        at = Stored(rows.relation, messages.by)
+        formulas = messages.table, Stored(rows.relation, messages.by)
+        return self.table("segments", formulas, functools.partial(_build_segments, self, *formulas))
 
-        def build() -> Segments:
-            count, index = self.pattern(rows.relation).count, self.rows(messages.table, at)
-            return Segments(count, index.masked_fill(index < 0, count))
-
-        return self.table("segments", (messages.table, at), build)
+    def address(self, what: Hashable, formulas: tuple[Formula, ...]) -> tuple[Hashable, list[Owner]]:
+        """Where the cache has a table: its key and its owners."""
+        needs = dependencies(*formulas)
+        owners: list[Owner] = [self.pattern(relation) for relation in needs.relations]
+        owners += [self.snapshots[name] or self.grid(()) for name in needs.values]
+        owners.append(self.grid(tuple(self.axes[domain] for domain in (GRAPH.domain, *needs.domains))))
+        return (what, needs.key), owners
 
     def table(self, what: Hashable, formulas: tuple[Formula, ...], build: Callable[[], T]) -> T:
-        """`build()`, cached on everything that `formulas` mention."""
+        """`build()`, cached on everything that `formulas` mention.
+
+        A loader's workers can build it ahead if `build` is `functools.partial(function, frame, *arguments)`, with a
+        function and arguments that can be hashed and pickled.
+        """
+        key, owners = self.address(what, formulas)
+        if not (notes := self.notes) or not self._is_repeatable(notes, formulas, build):
+            return cached(key, owners, build)
+        assert isinstance(build, functools.partial)
+        nested, notes.building = notes.building, True
+        try:
+            table = cached(key, owners, build)
+        finally:
+            notes.building = nested
+        if what == _JOIN:
+            notes.repeatable.add(build.args[1])
+        if what == _JOIN or not nested:  # what only served to build another table need not travel
+            notes.add(what, formulas, build, table)
+        return table
+
+    def _is_repeatable(self, notes: Notes, formulas: tuple[Formula, ...], build: Callable) -> bool:
         needs = dependencies(*formulas)
-        return cached((what, needs.key), self.owners(needs), build)
+        return (
+            isinstance(build, functools.partial)
+            and build.args[:1] == (self,)
+            and notes.repeatable.issuperset(needs.relations)
+            and not any(self.snapshots[name] for name in needs.values)
+        )
+
+
+def _build_join(frame: Frame, relation: Join) -> Pattern:
+    frame.built.add(relation)
+    return joins.build(frame, relation)
+
+
+def _build_rows(frame: Frame, scope: Stored, at: Stored) -> Tensor:
+    return Tuples.of(frame, scope).rows_in(at)
+
+
+def _build_gather_rows(frame: Frame, scope: Stored, at: Stored) -> Tensor:
+    return frame.rows(scope, at).clamp(min=0)
+
+
+def _build_flags(frame: Frame, scope: Stored, formula: Formula) -> Tensor:
+    return Tuples.of(frame, scope).holds(formula)
+
+
+def _build_segments(frame: Frame, messages: Stored, at: Stored) -> Segments:
+    count, index = frame.pattern(at.relation).count, frame.rows(messages, at)
+    return Segments(count, index.masked_fill(index < 0, count))

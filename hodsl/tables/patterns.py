@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
@@ -22,6 +23,7 @@ class Pattern(Owner):
     """Make one with `intern`, so that patterns with the same tuples are one object and share their tables."""
 
     coordinates: Tensor  # [order, count], never handed to the user
+    alike: _Alike  # kept alive by its members
 
     def __init__(self, axes: Axes, count: int, ordered: bool, device: torch.device, uid: Hashable = None) -> None:
         super().__init__(uid)
@@ -113,15 +115,35 @@ def grid(axes: Axes, device: torch.device) -> Pattern:
     return pattern
 
 
-def _fingerprint(coordinates: Tensor, axes: Axes) -> Hashable:
-    sample = coordinates[:, :: coordinates.shape[1] // 16 + 1].flatten()
-    return (*[axis.uid for axis in axes], coordinates.shape, *torch.cat([sample, coordinates.sum(1)]).tolist())
+class _Alike(weakref.WeakValueDictionary[Hashable, Pattern]):
+    """The living patterns that have the same axes and as many tuples. The first is under None, the rest by digest.
+
+    The sizes of a fresh batch are nearly always new, so its tuples need not be read, nor its device waited for.
+    """
+
+    def place(self, coordinates: Tensor) -> tuple[Hashable, Pattern | None]:
+        """The key of these tuples, and their pattern if it lives."""
+        first = self.get(None)
+        if not self or (first and torch.equal(first.coordinates, coordinates)):
+            return None, first
+        sample = coordinates[:, :: coordinates.shape[1] // 16 + 1].flatten()
+        digest = tuple(torch.cat([sample, coordinates.sum(1)]).tolist())
+        for probe in itertools.count():
+            if (other := self.get((digest, probe))) is None or torch.equal(other.coordinates, coordinates):
+                break
+        return (digest, probe), other
+
+
+_alike: weakref.WeakValueDictionary[Hashable, _Alike] = weakref.WeakValueDictionary()
+
+
+def _alike_to(coordinates: Tensor, axes: Axes) -> _Alike:
+    return _alike.setdefault((coordinates.device, coordinates.shape, *[axis.uid for axis in axes]), _Alike())
 
 
 def known_pattern(coordinates: Tensor, axes: Axes) -> Pattern | None:
     """The living pattern that has exactly these tuples, if there is one."""
-    pattern = _patterns.get(_fingerprint(coordinates, axes))
-    return pattern if pattern and torch.equal(pattern.coordinates, coordinates) else None
+    return _alike_to(coordinates, axes).place(coordinates)[1]
 
 
 def intern(coordinates: Tensor, axes: Axes, ordered: bool, unchecked: str | None = None) -> Pattern:
@@ -129,13 +151,20 @@ def intern(coordinates: Tensor, axes: Axes, ordered: bool, unchecked: str | None
 
     If they are not known to stay within graphs, `unchecked` is what an error calls them.
     """
-    key = _fingerprint(coordinates, axes)
-    if (pattern := _patterns.get(key)) is None or not torch.equal(pattern.coordinates, coordinates):
-        pattern = Pattern(axes, coordinates.shape[1], ordered, coordinates.device)
-        pattern.coordinates = coordinates
+    alike = _alike_to(coordinates, axes)
+    key, pattern = alike.place(coordinates)
+    if pattern is None:
+        pattern = new_pattern(coordinates, axes, ordered)
         if unchecked:
             pattern.check_within_graphs(unchecked)
-        _patterns[key] = pattern
+        pattern.alike, alike[key] = alike, pattern
+    return pattern
+
+
+def new_pattern(coordinates: Tensor, axes: Axes, ordered: bool) -> Pattern:
+    """One that no other is compared with, and so shares no tables."""
+    pattern = Pattern(axes, coordinates.shape[1], ordered, coordinates.device)
+    pattern.coordinates = coordinates
     return pattern
 
 
