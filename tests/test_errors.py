@@ -9,9 +9,9 @@ from torch import nn
 from tests.small import close, random_sparse, refusal, rule, sparse
 
 
-def run(text, **bindings):
+def run(text):
     """Capitals are sparse matrices, A without values; other names are plain vectors."""
-    layer = rule(text, **bindings)
+    layer = rule(text, phi=lambda rows, index, dim_size: rows.new_zeros(dim_size))
     inputs = {name: random_sparse((4, 4)) if name.isupper() else torch.rand(4) for name in layer.inputs}
     return layer(**inputs | ({"A": inputs["A"].with_values(None)} if "A" in inputs else {}))
 
@@ -38,6 +38,8 @@ REFUSED = [
     ("h[i] = B[i,k] * C[k,l]", "never bound", ["k", "k"], "{}", ["h[i] = sum_{k,l} B[i,k] * C[k,l]"]),
     ("h[i] = (x[k] + y[i]) * w[i]", "never bound", ["k"], "{}", ["h[i] = sum_k((x[k] + y[i]) * w[i])"]),
     ("h[i] = sum_j x[j] if A[j,i]", "never bound", ["j"], "{}", ["h[i] = sum_j (x[j] if A[j,i])"]),
+    ("h[] = cat(sum_k x[k], y[k])", "never bound", ["k"], "{}", ["h[] = sum_k cat(sum_k x[k], y[k])"]),
+    ("h[] = reduce_k(phi, x[k]) + y[k]", "never bound", ["k"], "{}", ["h[] = sum_k(reduce_k(phi, x[k]) + y[k])"]),
     ("h[s,v] = x[v]", "never used", ["s"], "{}", ["h[s,v] = x[v] on X[s,v]"]),
     ("h[i,j] = X[i,j] on x[i]", "in no entry", ["j"], "{}", ["h[i,j] = X[i,j] on X1[i,j]"]),
     ("h[i,i] = x[i]", "repeated", ["i", "i"], "h[i,j] = x[i] {}", ["if i == j"]),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from hodsl.errors import HodslError, error_at, one_line
 from hodsl.grammar import syntax
@@ -68,21 +68,26 @@ def unbound_index(name: Name, statement: Statement, bound: Collection[str]) -> H
     problem = f"index {index} is used but never bound"
     if statement.on and name.span.start >= statement.on.span.start:
         return error_at(problem, places, "`on` takes the indices on the left; filter a reduction with `if`")
-    earlier = [
-        node
-        for node in walk(value)
-        if isinstance(node, Reduction) and name in node.indices and node.span.end <= name.span.start
-    ]
-    if not earlier:
-        unbound = free_names(value) - {left.text for left in statement.target.indices} - set(bound)
-        head = head_text("sum", sorted({index} | (unbound & _entry_indices(value))))
-        body = f" {value.span.text}" if _is_product(value) else f"({bare_text(value)})"
-        return error_at(problem, places, f"to sum over it, write:  {statement.span.replaced(value.span, head + body)}")
-    reduction = earlier[-1]
-    whole = [node for node in walk(value) if node.span.start <= reduction.span.start and node.span.end >= name.span.end]
-    body_span = reduction.body.span.to(whole[-1].span)
-    fixed = statement.span.replaced(body_span, f"({body_span.text})")
-    return error_at(problem, places, f"the reduction ends before it; add parentheses:  {fixed}")
+    for node in reversed([node for node in walk(value) if node.span.start <= name.span.start < node.span.end]):
+        # Parentheses can extend a body over operators, but not out of a call.
+        reductions = [found for found in _operands(node) if isinstance(found, Reduction) and not found.function]
+        ended = [found for found in reductions if name in found.indices and found.span.end <= name.span.start]
+        if ended:
+            body_span = ended[-1].body.span.to(node.span)
+            fixed = statement.span.replaced(body_span, f"({body_span.text})")
+            return error_at(problem, places, f"the reduction ends before it; add parentheses:  {fixed}")
+    unbound = free_names(value) - {left.text for left in statement.target.indices} - set(bound)
+    head = head_text("sum", sorted({index} | (unbound & _entry_indices(value))))
+    body = f" {value.span.text}" if _is_product(value) else f"({bare_text(value)})"
+    return error_at(problem, places, f"to sum over it, write:  {statement.span.replaced(value.span, head + body)}")
+
+
+def _operands(node: Node) -> Iterator[Node]:
+    """What is reached from `node` through operators and reducers alone."""
+    yield node
+    if isinstance(node, Binary | Negation | Conditional | Reduction):
+        for child in syntax.children(node):
+            yield from _operands(child)
 
 
 def _is_product(node: Node) -> bool:
