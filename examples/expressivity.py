@@ -19,6 +19,7 @@ from tqdm import tqdm
 import hodsl
 from examples.molecules import Molecules, read_npz
 from examples.network import LAYERS, Network
+from examples.training import positive
 
 THRESHOLD = 1e-10  # of the relative distance between two embeddings
 
@@ -99,7 +100,8 @@ def renumbered_batch(graphs: list[nx.Graph]) -> tuple[Tensor, hodsl.SparseTensor
 @torch.no_grad()
 def compare(network: Network, group: Group) -> Outcome:
     # One batch, in training mode: BatchNorm keeps the states at a useful scale, and treats every graph alike.
-    embeddings, copies = network(*renumbered_batch(group.graphs * 2)).chunk(2)
+    x, A = renumbered_batch(group.graphs * 2)
+    embeddings, copies = network(x, A, network.sampler(A, network.hops)).chunk(2)
     scale = embeddings.norm(dim=1).mean()
     return Outcome(
         group, (torch.pdist(embeddings) / scale).tolist(), float((embeddings - copies).norm(dim=1).max() / scale)
@@ -137,9 +139,11 @@ def main(argv: list[str] | None = None) -> None:
     add("folder", type=Path, nargs="?", help="holds brec/, sr25/, exp/ and csl/; default: a few generated graphs")
     add("--data", nargs="+", choices=DATA_SETS, help="default: all four")
     add("--layers", nargs="+", choices=[*LAYERS, "all"], default=["ngnn", "sswl", "ppgn", "i2gnn"])
-    add("--width", type=int, default=16)
-    add("--depth", type=int, default=8)
-    add("--hops", type=int, default=4, help="the radius of a subgraph, and the longest distance that is told apart")
+    add("--width", type=positive, default=16)
+    add("--depth", type=positive, default=8)
+    add(
+        "--hops", type=positive, default=4, help="the radius of a subgraph, and the longest distance that is told apart"
+    )
     add("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if args.data and not args.folder:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+SPLITS = ("train", "val", "test")
 ATOM_TYPES = 28
 BOND_TYPES = 4  # 1 single, 2 double, 3 triple
 

@@ -63,9 +63,8 @@ class Network(nn.Module):
         pools = {name: layers.mlp(width, width, depth=1) for name in (["pair", "node"] if triples else ["node"])}
         self.pool = hodsl.compile(POOL_TRIPLES if triples else POOL_PAIRS, **pools)
 
-    def forward(self, x: Tensor, A: hodsl.SparseTensor) -> Tensor:
-        """`x` has the type of each node, and `A` of each edge."""
-        D = self.sampler(A, self.hops)
+    def forward(self, x: Tensor, A: hodsl.SparseTensor, D: hodsl.SparseTensor) -> Tensor:
+        """`x` has the type of each node and `A` of each edge. `D` is what `sampler` gives for the same hops."""
         X = self.embed(x=x, A=A, D=D)
         for layer, edges in zip(self.layers, self.edges):
             # From a mapping, a layer takes only the inputs that it uses.

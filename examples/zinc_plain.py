@@ -11,18 +11,19 @@ from torch import Tensor, nn
 
 from examples.molecules import ATOM_TYPES, BOND_TYPES, Batch, Molecules, training_molecules
 from examples.plain_tables import k_hop_pairs, product_table
-from examples.zinc import HOPS, SubgraphGNN, head, mlp, train_step
+from examples.training import train_step
+from examples.zinc import HOPS, SubgraphGNN, head, mlp
 
 
 class PlainSubgraphGNN(nn.Module):
     """Has the parameter names of SubgraphGNN, so each can load the other's state_dict."""
 
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         labels = {"root": ATOM_TYPES, "member": ATOM_TYPES, "distance": HOPS + 1}
         self.embed = nn.ModuleDict({name: nn.Embedding(count, width) for name, count in labels.items()})
         self.layers = nn.ModuleList(
-            nn.ModuleDict({"mlp": mlp(width), "bond": nn.Embedding(BOND_TYPES, width)}) for _ in range(layers)
+            nn.ModuleDict({"mlp": mlp(width), "bond": nn.Embedding(BOND_TYPES, width)}) for _ in range(depth)
         )
         self.pool = nn.ModuleDict({"head": head(width)})
 
@@ -52,11 +53,11 @@ class History:
 
 
 def train_side_by_side(
-    molecules: Molecules, *, steps: int, width: int, layers: int, batch_size: int
+    molecules: Molecules, *, steps: int, width: int, depth: int, batch_size: int
 ) -> tuple[History, History]:
     """Train the hodsl model and the plain one on the same batches, and return their histories in that order."""
     torch.manual_seed(0)
-    models = SubgraphGNN(width, layers), PlainSubgraphGNN(width, layers)
+    models = SubgraphGNN(width, depth), PlainSubgraphGNN(width, depth)
     models[1].load_state_dict(models[0].state_dict())
     # Adam would turn rounding in a gradient near zero into a full step, and the two runs would part.
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
@@ -75,13 +76,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, nargs="?", help="holds train.npz; default: generated molecules")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--width", type=int, default=64)
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=128)
     args = parser.parse_args()
 
     molecules = training_molecules(args.folder, args.steps * args.batch_size)
     compiled, plain = train_side_by_side(
-        molecules, steps=args.steps, width=args.width, layers=args.layers, batch_size=args.batch_size
+        molecules, steps=args.steps, width=args.width, depth=args.depth, batch_size=args.batch_size
     )
     print("step  hodsl loss  plain loss  hodsl ms  plain ms")
     for step in range(args.steps):
