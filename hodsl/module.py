@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.grammar.parser import normal_name
 from hodsl.lowering.names import Kind
@@ -71,12 +72,8 @@ class Module(nn.Module):
         """The names of the inputs, in order of first use."""
         return self._program.inputs
 
+    @eager
     def forward(self, data: Any = None, /, **tensors: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(data, tensors)
-        return self._run(data, tensors)
-
-    def _run(self, data: Any, tensors: dict[str, Any]) -> Any:
         try:
             call, bindings, floating = self._prepare(data, tensors)
             results = call.run(bindings, floating)

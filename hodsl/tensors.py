@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hodsl.backends.segments import by_row, segment_extreme
+from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.stored import check_format, stamped
 from hodsl.tables.axes import Axis, batched_axis, describe, fit_axes, is_integer, read_vectors, stored_axis
@@ -24,19 +24,6 @@ from hodsl.tables.search import is_ascending, sort_keys, take
 Vectors = Tensor | Sequence[Tensor | None]
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "first")
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def eager(function: Callable[P, T]) -> Callable[P, T]:
-    """Keeps `torch.compile` out of work on indices. Unlike `torch.compiler.disable`, it costs nothing at import."""
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
-
-    return wrapper
 
 
 class Movable:
@@ -64,6 +51,7 @@ class SparseTensor(Movable):
     values: Tensor | None
     pattern: Pattern
 
+    @eager
     def __init__(
         self,
         indices: Tensor,
@@ -127,11 +115,13 @@ class SparseTensor(Movable):
         return self.pattern.device
 
     @property
+    @eager
     def batch(self) -> Vectors | None:
         return _one_or_each(
             self.pattern.axes, [None if a.counts is None else a.graphs.clone() for a in self.pattern.axes]
         )
 
+    @eager
     def with_values(self, values: Tensor | None) -> SparseTensor:
         """The same tuples, and so the same tables, with other features."""
         check_values(values, self.nnz, self.device)
@@ -140,6 +130,7 @@ class SparseTensor(Movable):
     def _features(self) -> Tensor:
         return torch.ones(self.nnz, device=self.device) if self.values is None else self.values
 
+    @eager
     def at(self, indices: Tensor) -> Tensor:
         """The features at the tuples `indices`, `[order, count]`; 0 where one is missing."""
         indices = _checked_indices(indices, len(self.shape)).to(self.device)
@@ -148,15 +139,18 @@ class SparseTensor(Movable):
         padded = torch.cat([features.new_zeros(1, *features.shape[1:]), features])
         return take(padded, self.pattern.find(list(indices)) + 1)
 
+    @eager
     def to(self, *args: Any, **kwargs: Any) -> SparseTensor:
         """As `Tensor.to`. A dtype applies to the values."""
         moved = (torch.empty(0, device=self.device) if self.values is None else self.values).to(*args, **kwargs)
         return SparseTensor.of(self.pattern.to(moved.device), None if self.values is None else moved)
 
+    @eager
     def to_dense(self) -> Tensor:
         features = self._features()
         return features.new_zeros(*self.shape, *features.shape[1:]).index_put(tuple(self.pattern.coordinates), features)
 
+    @eager
     def to_masked(self) -> MaskedTensor:
         graphs = max(len(axis.counts or (1,)) for axis in self.pattern.axes)
         return MaskedTensor.of(self.pattern, self._features(), graphs, [axis.largest for axis in self.pattern.axes])
@@ -189,6 +183,7 @@ class MaskedTensor(Movable):
     padded: Tensor  # as it was given, whatever is in its padding
     pattern: Pattern
 
+    @eager
     def __init__(self, data: Tensor, mask: Tensor, *, sizes: Vectors | None = None) -> None:
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() < 2 or not len(mask):
             raise HodslError(f"mask must be a boolean tensor [graphs, n, ..., n], not {describe(mask)}")
@@ -223,16 +218,19 @@ class MaskedTensor(Movable):
         return flat if positions is None else take(flat, positions)
 
     @property
+    @eager
     def mask(self) -> Tensor:
         present = torch.ones(self.pattern.count, dtype=torch.bool, device=self.device)
         return MaskedTensor.of(self.pattern, present, len(self.padded), self.sides).padded
 
     @property
+    @eager
     def data(self) -> Tensor:
         """0 where masked."""
         return self.padded.masked_fill(~by_row(self.mask, self.padded), 0)
 
     @property
+    @eager
     def sizes(self) -> Vectors | None:
         return _one_or_each(self.pattern.axes, [axis.starts.diff() for axis in self.pattern.axes])
 
@@ -240,6 +238,7 @@ class MaskedTensor(Movable):
     def device(self) -> torch.device:
         return self.pattern.device
 
+    @eager
     def to(self, *args: Any, **kwargs: Any) -> MaskedTensor:
         """As `Tensor.to`. A dtype applies to the data."""
         tensor = object.__new__(MaskedTensor)
@@ -247,6 +246,7 @@ class MaskedTensor(Movable):
         tensor.pattern = self.pattern.to(tensor.padded.device)
         return tensor
 
+    @eager
     def to_sparse(self) -> SparseTensor:
         """With the nodes numbered through the batch, as in PyG."""
         return SparseTensor.of(self.pattern, self.rows())
