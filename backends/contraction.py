@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hodsl.backends.functions import map_slices
 from hodsl.backends.segments import by_row
+from hodsl.eager import eager
 from hodsl.tables.limits import check_size
 
 
@@ -74,8 +75,11 @@ class _Contract(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:5])
+        ctx.save_for_forward(*inputs[:5])
+        ctx.shape = inputs[5]
 
     @staticmethod
+    @eager
     def backward(ctx: Any, gradient: Tensor) -> tuple:
         left, right, left_mask, right_mask, wanted = ctx.saved_tensors
         sides = ((left, left_mask, right, right_mask), (right, right_mask, left, left_mask))
@@ -84,6 +88,11 @@ class _Contract(torch.autograd.Function):
             for needed, (own, mask, other, other_mask) in zip(ctx.needs_input_grad, sides)
         ]
         return *gradients, None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, d_left: Tensor, d_right: Tensor, *_: None) -> Tensor:
+        left, right, *masks = ctx.saved_tensors
+        return _Contract.apply(d_left, right, *masks, ctx.shape) + _Contract.apply(left, d_right, *masks, ctx.shape)
 
     @staticmethod
     def vmap(info: Any, axes: tuple, *arguments: Any) -> tuple:

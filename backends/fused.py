@@ -9,8 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from hodsl.backends.functions import map_slices
+from hodsl.eager import eager
+from hodsl.errors import HodslError
 from hodsl.ir.gradients import Backward, backward, differentiable, with_statistics
 from hodsl.ir.terms import Loop
 from hodsl.tables.frame import Frame
@@ -80,10 +83,10 @@ class FusedLoop:
 fused = functools.lru_cache(maxsize=1024)(FusedLoop)
 
 
-def _has_memory(tensor: Tensor | None) -> bool:
-    """The wrappers of torch.func have none, and only `apply` can take them off."""
+def _is_bare(tensor: Tensor | None) -> bool:
+    """Only `apply` can take off the wrappers of torch.func, which have no memory, and notice a tangent."""
     try:
-        return tensor is None or tensor.data_ptr() >= 0
+        return tensor is None or (tensor.data_ptr() >= 0 and unpack_dual(tensor).tangent is None)
     except RuntimeError:
         return False
 
@@ -104,15 +107,23 @@ class _Fused(torch.autograd.Function):
             ctx.save_for_backward(*[tensors[n] for n in loop.saved(wanted)])
 
     @staticmethod
+    @eager
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
         given = tuple([gradient is not None for gradient in gradients])
         steps, results = ctx.loop.gradient(given, ctx.needs_input_grad[2:])
         known = [*ctx.saved_tensors, *gradients]
-        direct = not torch.is_grad_enabled() and all(map(_has_memory, known))
+        direct = not torch.is_grad_enabled() and all(map(_is_bare, known))
         for loop, places in steps:
             operands = [known[place] for place in places]
             known += loop.kernel(ctx.frame, operands) if direct else loop(ctx.frame, *operands)
         return None, None, *[None if place is None else known[place] for place in results]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple:
+        raise HodslError(
+            "fused kernels have no forward-mode derivative, which jvp, jacfwd and hessian need; "
+            'compile with backend="scatter", or use reverse mode, as in jacrev(jacrev(f))'
+        )
 
     @staticmethod
     def vmap(info: Any, axes: tuple, *arguments: Any) -> tuple:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hodsl.backends.functions import map_slices
+from hodsl.eager import eager
 from hodsl.tables.frame import Segments
 
 
@@ -65,8 +66,13 @@ class _Csr(torch.autograd.Function):
         _, ctx.starts, ctx.messages, ctx.summing = inputs
 
     @staticmethod
+    @eager
     def backward(ctx: Any, gradient: Tensor) -> tuple:
         return _Csr.apply(gradient, ctx.starts, ctx.messages, not ctx.summing), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _Csr.apply(tangent, ctx.starts, ctx.messages, ctx.summing)
 
     @staticmethod
     def vmap(info: Any, axes: tuple, *arguments: Any) -> tuple:
