@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,9 +20,31 @@ from hodsl.tables.frame import Frame
 
 
 class Kernel(Protocol):
-    code: str
+    halves: ClassVar[bool]  # it reads and writes half precision itself
+
+    def __init__(self, loop: Loop) -> None: ...
+
+    @property
+    def code(self) -> str: ...
 
     def __call__(self, frame: Frame, operands: Sequence[Tensor]) -> tuple[Tensor, ...]: ...
+
+
+def operand_bytes(loop: Loop, frame: Frame) -> list[tuple[int, torch.device]]:
+    """How much memory a kernel takes each operand to have, and where."""
+    return [
+        (frame.pattern(load.data.at.relation).count * load.size * load.dtype.itemsize, frame.device)
+        for load in loop.operands.values()
+    ]
+
+
+def readable(tensor: Tensor, expected: tuple[int, torch.device]) -> Tensor:
+    if (tensor.nbytes, tensor.device) != expected:  # kernels check no bounds
+        raise HodslError("a tensor was resized, converted or moved between the forward and the backward pass")
+    if not tensor.data_ptr() or not expected[0]:
+        # An empty tensor still lends a row 0 to guarded reads, and autograd's lazy zeros have no memory.
+        return torch.zeros(max(tensor.numel(), tensor.shape[1:].numel(), 1), dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg().contiguous() if tensor.is_neg() or not tensor.is_contiguous() else tensor
 
 
 class _Gradient(NamedTuple):
@@ -35,7 +57,7 @@ class _Gradient(NamedTuple):
 class FusedLoop:
     """Takes the tensors in `loop.operands`, and gives those in `loop.outputs`, followed by any statistics."""
 
-    def __init__(self, loop: Loop, make_kernel: Callable[[Loop], Kernel]) -> None:
+    def __init__(self, loop: Loop, make_kernel: type[Kernel]) -> None:
         self.loop, self.make_kernel = with_statistics(loop), make_kernel
         self.kernel = make_kernel(self.loop)
         self.inputs = tuple(self.loop.operands)
@@ -80,7 +102,7 @@ class FusedLoop:
         return [self.kernel.code, *(loop.kernel.code for loop, _ in steps)]
 
 
-fused = functools.lru_cache(maxsize=1024)(FusedLoop)
+fused: Callable[[Loop, type[Kernel]], FusedLoop] = functools.lru_cache(maxsize=1024)(FusedLoop)
 
 
 def _is_bare(tensor: Tensor | None) -> bool:

@@ -4,11 +4,13 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
+import torch
+
 from hodsl.backends import contraction
 from hodsl.backends.scatter import ScatterEmitter
 from hodsl.ir.formulas import GRAPH, TRUE, Formula, Indices, Stored, conjuncts, distinct, matrix_sides
 from hodsl.ir.logic import join, tuples
-from hodsl.ir.terms import Term, const, factors, reshape
+from hodsl.ir.terms import Loop, Term, const, factors, reshape
 from hodsl.ir.text import formula_text
 from hodsl.tables.blocks import block
 
@@ -25,6 +27,10 @@ class MaskedEmitter(ScatterEmitter):
         "reaches": contraction.reaches,
         "block_extreme": contraction.block_extreme,
     }
+
+    def __init__(self, loop: Loop, device: torch.device, repair: contraction.Repair) -> None:
+        self.namespace = self.namespace | {"repair": repair}
+        super().__init__(loop, device)
 
     def leading_axes(self, scope: Any) -> int:
         return 1 + len(scope.indices) if scope else 1
@@ -96,4 +102,4 @@ class MaskedEmitter(ScatterEmitter):
                 mask = shield = self.source.assign("mask", f"reaches({mask}, {masks[1 - side]}, {wanted}.mask)")
             filled = self.value(value, _Blocks(indices, shield))
             blocks += [self.source.assign("side", f"keep({mask}, {filled})", numbered=True), mask]
-        return f"contract({', '.join(blocks)}, {wanted}.mask)"
+        return f"contract({', '.join(blocks)}, {wanted}.mask, repair)"

@@ -1,26 +1,27 @@
-"""The description of a fused loop that kernel emitters share: its passes over messages, and its tables."""
+"""The passes that a fused loop makes over its messages, which every kernel emitter follows."""
 
-import functools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from hodsl.ir.formulas import Formula, Stored
 from hodsl.ir.terms import Loop, Messages, Term, factors, in_order, with_rank
-from hodsl.tables.frame import Frame
-from hodsl.tables.search import take
+
+COMBINE = {"sum": "add", "max": "maximum", "min": "minimum", "peak": "maximum"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pass:
     """One walk over each row's messages."""
 
     messages: Messages
     reductions: tuple[Term, ...]
     rescaled: dict[Term, Term]  # online softmax: sums that follow a running peak, and that peak
+
+
+def neutral(reduction: Term) -> float:
+    """What a reduction starts from, and what leaves it as it is."""
+    ends = (-math.inf, math.inf) if reduction.dtype.is_floating_point else (-(2**63), 2**63 - 1)
+    return 0 if reduction.reducer == "sum" else ends[reduction.reducer == "min"]
 
 
 def reductions_in(term: Term) -> list[Term]:
@@ -66,32 +67,3 @@ def is_plain_sum(loop: Loop) -> bool:
         return term.op == "add" and all(map(adds, term.args))
 
     return not loop.rows.indices and all(adds(term) for _, term in loop.outputs)
-
-
-class Column(NamedTuple):
-    """A table that a kernel reads: for each row, or for each of `messages` in the order of their rows."""
-
-    kind: str  # "rows" of the relation `of`, "flags" of the formula `of`, or the "starts" of each row's messages
-    messages: Messages | None
-    of: Formula | None = None
-
-    def fetch(self, frame: Frame, rows: Stored, padding: int = 0) -> Tensor:
-        """Row numbers are followed by `padding` zeros, so that a kernel can look ahead."""
-        grouping = (self.messages.table, Stored(rows.relation, self.messages.by)) if self.messages else (rows,)
-        formulas = (*grouping, self.of) if self.of else grouping
-        build = functools.partial(self._build, frame, rows, padding)  # in this form a loader's workers can repeat it
-        return frame.table(("column", self.kind, padding), formulas, build)
-
-    def _build(self, frame: Frame, rows: Stored, padding: int) -> Tensor:
-        segments = frame.segments(rows, self.messages) if self.messages else None
-        if segments and self.of is None:
-            return segments.starts.to(torch.int32)
-        scope = self.messages.table if self.messages else rows
-        if self.kind == "rows":
-            assert isinstance(self.of, Stored)
-            column = frame.rows(scope, self.of).to(torch.int32).clamp_(min=0)
-        else:
-            assert self.of
-            column = frame.flags(scope, self.of)
-        column = column if segments is None or segments.order is None else take(column, segments.order)
-        return torch.nn.functional.pad(column, (0, padding))

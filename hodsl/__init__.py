@@ -1,9 +1,9 @@
 """A compiler for high-order graph message passing."""
 
-from hodsl import data
+from hodsl import data, nn
 from hodsl.errors import HodslError
 from hodsl.module import Module, compile
 from hodsl.plan import Plan
 from hodsl.tensors import MaskedTensor, SparseTensor
 
-__all__ = ["HodslError", "MaskedTensor", "Module", "Plan", "SparseTensor", "compile", "data"]
+__all__ = ["HodslError", "MaskedTensor", "Module", "Plan", "SparseTensor", "compile", "data", "nn"]

@@ -22,7 +22,7 @@ from hodsl.runtime.program import Options, program
 from hodsl.stored import check_format, stamped
 from hodsl.tables.axes import describe
 
-_CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", "scatter", "numba")}
+_CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", "scatter", "numba", "triton")}
 _TOO_DEEP = "a rule is too long or too deeply nested; split it into several statements"
 
 
@@ -30,7 +30,7 @@ def compile(source: str, *, strategy: str = "auto", backend: str = "auto", **bin
     """Compiles rules, such as `"h[i] = sum_j A[j,i] * mlp(x[j])"`, to an `nn.Module`.
 
     `bindings` are the modules, functions, parameters, tensors and numbers that the rules name.
-    `strategy` is "auto", "sparse" or "masked", and `backend` is "auto", "scatter" or "numba".
+    `strategy` is "auto", "sparse" or "masked", and `backend` is "auto", "scatter", "numba" or "triton".
     """
     return Module(source, strategy, backend, bindings)
 

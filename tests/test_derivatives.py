@@ -40,9 +40,9 @@ def leaves():
 
 
 @pytest.mark.parametrize("case", RULES)
-def test_first_and_second_derivatives(case, backend, strategy):
+def test_first_and_second_derivatives(case, any_backend, strategy):
     bindings = {"w": nn.Parameter(torch.zeros(2))} if case == "parameter" else {}
-    layer = hodsl.compile(RULES[case], backend=backend, strategy=strategy, **bindings)
+    layer = hodsl.compile(RULES[case], backend=any_backend, strategy=strategy, **bindings)
     used = {name: leaf for name, leaf in leaves().items() if name in (*layer.inputs, *bindings)}
     patterns = {"X": stored(X_MASK, None), "A": stored(A_MASK, None)}
 
@@ -52,7 +52,7 @@ def test_first_and_second_derivatives(case, backend, strategy):
         result = torch.func.functional_call(layer, parameters, (), inputs)
         return result if isinstance(result, torch.Tensor) else result.values
 
-    assert gradcheck(function, tuple(used.values()))
+    assert gradcheck(function, tuple(used.values()), fast_mode=any_backend == "triton")  # its interpreter is slow
     assert gradgradcheck(function, tuple(used.values()), fast_mode=True)
 
 

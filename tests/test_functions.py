@@ -1,4 +1,4 @@
-"""Built-in functions and feature shapes in Numba kernels, against dense torch."""
+"""Built-in functions and feature shapes in fused kernels, against dense torch."""
 
 from math import inf, nan
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import hodsl
+from tests.devices import TRITON
 
 DTYPES = [torch.float32, torch.float64]
 UNARY = {
@@ -23,8 +24,9 @@ BINARY = {
 MASK = torch.tensor([[1, 1, 0, 1], [0, 0, 0, 0], [1, 0, 1, 1], [0, 1, 0, 0]]).bool()
 
 
-def numba(source, **bindings):
-    return hodsl.compile(source, backend="numba", strategy="sparse", **bindings)
+@pytest.fixture(params=["numba", TRITON])
+def fused(request):
+    return lambda source: hodsl.compile(source, backend=request.param, strategy="sparse")
 
 
 def arguments(dtype):
@@ -38,10 +40,10 @@ def arguments(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", UNARY)
-def test_accuracy_over_the_whole_range(name, dtype):
+def test_accuracy_over_the_whole_range(fused, name, dtype):
     x, info = arguments(dtype).requires_grad_(), torch.finfo(dtype)
     wide = x.detach().double().requires_grad_()
-    found, exact = numba(f"h[i] = {name}(x[i])")(x=x), UNARY[name](wide)
+    found, exact = fused(f"h[i] = {name}(x[i])")(x=x), UNARY[name](wide)
     # Torch's own formulas cancel in gelu's left tail and in these gradients, so only absolute errors compare there.
     floor = 4 * info.eps if name == "gelu" else 128 * info.tiny if name == "silu" else info.tiny
     torch.testing.assert_close(found, exact.to(dtype), rtol=4 * info.eps, atol=floor, equal_nan=True)
@@ -53,21 +55,21 @@ def test_accuracy_over_the_whole_range(name, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", UNARY)
-def test_special_values(name, dtype):
+def test_special_values(fused, name, dtype):
     info = torch.finfo(dtype)
     x = torch.tensor([0.0, -0.0, info.tiny / 8, -info.tiny / 8, info.max / 2, -info.max, inf, -inf, nan], dtype=dtype)
     # One at a time: torch's vectorised gelu gives NaN at infinity, and its scalar one does not.
     expected = torch.stack([UNARY[name](value) for value in x.double()]).to(dtype)
-    found = numba(f"h[i] = {name}(x[i])")(x=x)
+    found = fused(f"h[i] = {name}(x[i])")(x=x)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("expression", BINARY)
-def test_functions_of_two_arguments(expression, dtype):
+def test_functions_of_two_arguments(fused, expression, dtype):
     values = torch.tensor([-2, -0.5, 0, 0.5, 1, 2, 3], dtype=dtype)
     a, b = (column.clone().requires_grad_() for column in torch.cartesian_prod(values, values).t())
-    found, expected = numba(f"h[i] = {expression}")(a=a, b=b), BINARY[expression](a, b)
+    found, expected = fused(f"h[i] = {expression}")(a=a, b=b), BINARY[expression](a, b)
     torch.testing.assert_close(found, expected, equal_nan=True)
     gradients = (
         torch.stack(torch.autograd.grad(out.sum(), [a, b]))[:, expected.isfinite()] for out in (found, expected)
@@ -83,11 +85,11 @@ def outer(a, b):
     return a[..., :, None] * b[..., None, :]
 
 
-def check_messages(body, function, a, b, upstream=torch.randn_like):
+def check_messages(fused, body, function, a, b, upstream=torch.randn_like):
     """`body` reads X[i,k], which holds `a`, and x[k], which holds `b`. `function` is one message."""
     a, b = a.requires_grad_(), b.requires_grad_()
     rows, columns = indices = MASK.nonzero().t()
-    found = numba(f"h[i] = sum_k({body})")(X=hodsl.SparseTensor(indices, a, shape=MASK.shape), x=b)
+    found = fused(f"h[i] = sum_k({body})")(X=hodsl.SparseTensor(indices, a, shape=MASK.shape), x=b)
     each = torch.stack([function(value, b[k]) for value, k in zip(a, columns)])
     expected = torch.stack([each[rows == i].sum(0) for i in range(len(MASK))])
     torch.testing.assert_close(found, expected)
@@ -100,18 +102,18 @@ def features(first, second):
 
 
 @pytest.mark.parametrize("width", [0, 1, 3, 16, 63, 64, 65, 130, 1433])
-def test_widths(width):
-    check_messages("X[i,k] * dot(X[i,k], x[k])", lambda a, b: a * dot(a, b), *features([width], [width]))
+def test_widths(fused, width):
+    check_messages(fused, "X[i,k] * dot(X[i,k], x[k])", lambda a, b: a * dot(a, b), *features([width], [width]))
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (3, 5), (4, 16), (9, 8), (23, 3), (2, 17), (3, 70), (2, 3, 5)], ids=str)
-def test_heads(shape):
-    check_messages("X[i,k] * dot(X[i,k], x[k])", lambda a, b: a * dot(a, b), *features(shape, shape))
+def test_heads(fused, shape):
+    check_messages(fused, "X[i,k] * dot(X[i,k], x[k])", lambda a, b: a * dot(a, b), *features(shape, shape))
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (3, 1), (1, 3, 5), (2, 1, 5), (2, 3, 1), (2, 1, 1), (4, 1, 1, 1)], ids=str)
-def test_broadcasts(shape):
-    check_messages("X[i,k] * x[k]", torch.mul, *features((2, 3, 5), shape))
+def test_broadcasts(fused, shape):
+    check_messages(fused, "X[i,k] * x[k]", torch.mul, *features((2, 3, 5), shape))
 
 
 @pytest.mark.parametrize(
@@ -133,12 +135,12 @@ def test_broadcasts(shape):
     ],
     ids=["cat", "dot of outer", "cat of heads", "outer of heads"],
 )
-def test_nested_shapes(body, function):
-    check_messages(body, function, *features([6], [6]))
+def test_nested_shapes(fused, body, function):
+    check_messages(fused, body, function, *features([6], [6]))
 
 
-def test_a_message_too_large_for_the_stack():
-    check_messages("tanh(outer(X[i,k], x[k]))", lambda a, b: outer(a, b).tanh(), *features([1100], [1000]))
+def test_a_message_too_large_for_the_stack(fused):
+    check_messages(fused, "tanh(outer(X[i,k], x[k]))", lambda a, b: outer(a, b).tanh(), *features([1100], [1000]))
 
 
 @pytest.mark.parametrize(
@@ -151,17 +153,17 @@ def test_a_message_too_large_for_the_stack():
         pytest.param(lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x), id="unaligned"),
     ],
 )
-def test_memory_layouts(layout):
+def test_memory_layouts(fused, layout):
     a, b = map(layout, features([16], [16]))
     check_messages(
-        "X[i,k] * dot(X[i,k], x[k])", lambda a, b: a * dot(a, b), a, b, lambda h: layout(torch.randn_like(h))
+        fused, "X[i,k] * dot(X[i,k], x[k])", lambda a, b: a * dot(a, b), a, b, lambda h: layout(torch.randn_like(h))
     )
 
 
 @pytest.mark.parametrize("width", [64, 100])
-def test_results_large_enough_to_bypass_the_cache(width):
+def test_results_large_enough_to_bypass_the_cache(fused, width):
     a, b = (torch.randn(30_001, width, requires_grad=True) for _ in range(2))
-    found, expected = numba("h[i] = cat(a[i] * b[i], a[i])")(a=a, b=b), torch.cat([a * b, a], -1)
+    found, expected = fused("h[i] = cat(a[i] * b[i], a[i])")(a=a, b=b), torch.cat([a * b, a], -1)
     assert torch.equal(found, expected)
     weights = torch.randn_like(expected)
     torch.testing.assert_close(*(torch.autograd.grad(out, [a, b], weights) for out in (found, expected)))

@@ -16,8 +16,8 @@ PRODUCT = "H[i,j] = sum_k A[i,k] * B[k,j]"
 
 
 @pytest.fixture
-def rule(strategy, backend):
-    return functools.partial(hodsl.compile, strategy=strategy, backend=backend)
+def rule(strategy, any_backend):
+    return functools.partial(hodsl.compile, strategy=strategy, backend=any_backend)
 
 
 def leaf(values, dtype=torch.float32):
@@ -98,11 +98,11 @@ def test_half_precision_sums(rule, dtype):
     assert rule("h[i] = mean_k X[i,k]")(X=X).tolist() == [1]
 
 
-def test_tuples_stay_distinct_where_packed_keys_overflow(backend):
+def test_tuples_stay_distinct_where_packed_keys_overflow(any_backend):
     shape = (2**17,) * 4
     X = sparse([(0, 0, 0, 0), (8192, 0, 0, 0)], torch.tensor([1.0, 2.0]), shape)
     Y = sparse([(8192, 0, 0, 0)], torch.tensor([10.0]), shape)
-    H = hodsl.compile("H[a,b,c,d] = X[a,b,c,d] + Y[a,b,c,d]", backend=backend)(X=X, Y=Y)
+    H = hodsl.compile("H[a,b,c,d] = X[a,b,c,d] + Y[a,b,c,d]", backend=any_backend)(X=X, Y=Y)
     assert H.indices.t().tolist() == [[0, 0, 0, 0], [8192, 0, 0, 0]]
     check(H.values, [1, 12])
 

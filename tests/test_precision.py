@@ -15,8 +15,8 @@ PRODUCT = "H[i,j] = sum_k A[i,k] * B[k,j]"
 
 
 @pytest.fixture
-def rule(strategy, backend):
-    return functools.partial(hodsl.compile, strategy=strategy, backend=backend)
+def rule(strategy, any_backend):
+    return functools.partial(hodsl.compile, strategy=strategy, backend=any_backend)
 
 
 def stored(dense):
@@ -84,10 +84,10 @@ def test_large_integers_stay_exact_in_a_reduction(rule, reducer):
     assert rule(f"h[i] = {reducer.__name__}_k X[i,k]")(X=X).tolist() == [reducer(row or [0]) for row in rows]
 
 
-def test_whole_numbers_keep_integers_and_division_does_not(backend):
+def test_whole_numbers_keep_integers_and_division_does_not(any_backend):
     x = torch.tensor([-3, 2**20 + 1])
-    equal(hodsl.compile("h[i] = abs(x[i]) ** 3 * 2 - 1", backend=backend)(x=x), x.abs() ** 3 * 2 - 1)
-    equal(hodsl.compile("h[i] = x[i] / 2", backend=backend)(x=x), x / 2)
+    equal(hodsl.compile("h[i] = abs(x[i]) ** 3 * 2 - 1", backend=any_backend)(x=x), x.abs() ** 3 * 2 - 1)
+    equal(hodsl.compile("h[i] = x[i] / 2", backend=any_backend)(x=x), x / 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.int32], ids=str)
@@ -97,10 +97,10 @@ def test_narrow_integers_and_booleans_sum_without_wrapping(rule, dtype):
     torch.testing.assert_close(rule("h[i] = mean_k X[i,k]")(X=X), X.float().mean(1))
 
 
-def test_booleans_count_as_zero_and_one(backend):
+def test_booleans_count_as_zero_and_one(any_backend):
     a, b = torch.tensor([[False, False, True, True], [False, True, False, True]])
-    assert hodsl.compile("h[i] = a[i] + b[i]", backend=backend)(a=a, b=b).tolist() == [0, 1, 1, 2]
-    assert hodsl.compile("h[i] = a[i] - b[i]", backend=backend)(a=a, b=b).tolist() == [0, -1, 1, 0]
+    assert hodsl.compile("h[i] = a[i] + b[i]", backend=any_backend)(a=a, b=b).tolist() == [0, 1, 1, 2]
+    assert hodsl.compile("h[i] = a[i] - b[i]", backend=any_backend)(a=a, b=b).tolist() == [0, -1, 1, 0]
 
 
 def test_autocast_lowers_modules_and_not_sums(rule):

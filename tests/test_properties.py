@@ -15,19 +15,12 @@ from tests import oracle
 from tests.programs import INPUTS, batches, graphs, make_bindings, programs
 
 SCALE = float(os.environ.get("HODSL_TEST_SCALE", "1"))
-EXAMPLES = {"scatter": 150, "numba": 25}  # each new Numba kernel takes a while to compile
+EXAMPLES = {"scatter": 150, "numba": 25, "triton": 25}  # each new kernel takes a while to compile
 AMBIGUITIES = ("two readings", "could be")
+pytestmark = pytest.mark.usefixtures("float64")
 SHORT_RUN = settings(
     max_examples=10, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
-
-
-@pytest.fixture(autouse=True)
-def float64():
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(before)
 
 
 class Batch:
@@ -167,14 +160,12 @@ def check_random_programs(backend, batched, rebind=None, **program_options):
     assert accepted[True] > 2 * accepted[False], "too many of the random programs are refused"
 
 
-@pytest.mark.parametrize("backend", EXAMPLES)
-def test_a_graph_gives_what_the_oracle_gives(backend):
-    check_random_programs(backend, batched=False)
+def test_a_graph_gives_what_the_oracle_gives(any_backend):
+    check_random_programs(any_backend, batched=False)
 
 
-@pytest.mark.parametrize("backend", EXAMPLES)
-def test_a_batch_gives_what_its_graphs_give_one_by_one(backend):
-    check_random_programs(backend, batched=True)
+def test_a_batch_gives_what_its_graphs_give_one_by_one(any_backend):
+    check_random_programs(any_backend, batched=True)
 
 
 class MixRows(nn.Module):

@@ -7,21 +7,26 @@ from dataclasses import dataclass
 
 import torch
 
+from hodsl.backends.columns import PADDING, Addresses, Column, Cursor
 from hodsl.backends.numba import views
 from hodsl.backends.numba.views import View
-from hodsl.backends.schedule import Column, Pass, passes, reductions_in
+from hodsl.backends.schedule import COMBINE, Pass, neutral, passes, reductions_in
 from hodsl.backends.source import Source
 from hodsl.ir.operators import OPERATORS
-from hodsl.ir.terms import Loop, Messages, Term, elementwise, in_order, select
+from hodsl.ir.terms import Loop, Term, elementwise, in_order, select
 
 # A job is an array of integers: these, then the addresses of the operands, the outputs and the columns.
 JOB_HEADER = ROWS, CHUNK, NEXT_ROW, STREAMING, WORKSPACE, NEXT_WORKSPACE = range(6)
-PREFETCH_DISTANCE = 16  # messages
 
 _LARGEST_ON_STACK = 1 << 17  # bytes of buffers; more go to the job's workspace
-_DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64", torch.bool: "boolean"}
+_DTYPES = {
+    torch.float32: "float32",
+    torch.float64: "float64",
+    torch.int64: "int64",
+    torch.bool: "boolean",
+}
 _FUNCTIONS = [name for name, operator in OPERATORS.items() if operator.derivative and not operator.infix]
-_HELPERS = "int32 inf nan kernel total repeat tile cast load store write prefetch pointer scratch claim"
+_HELPERS = "uint8 int32 inf nan kernel total repeat tile cast load store write prefetch pointer scratch claim"
 _IMPORTS = sorted([*_FUNCTIONS, *_DTYPES.values(), *_HELPERS.split()])
 _VIEWS = ("load", "holds", "reduce", "buffer", "reshape", "expand", "slice")
 
@@ -46,12 +51,13 @@ class _Emitter:
         )
         self.pointers = {name: self.source.name(name) for name in (*loop.operands, *dict(loop.outputs))}
         self.uses = Counter(arg for term in loop.terms for arg in term.args) + Counter(dict(loop.outputs).values())
-        self.columns: dict[Column, str] = {}
+        self.addresses = Addresses(self.source, loop.rows, _read)
+        self.columns = self.addresses.names
         self.buffers: list[str] = []
         self.prefetched: set[tuple[Term, str]] = set()
         self.stack = self.workspace = 0
         self.known: ChainMap[Term, View] = ChainMap()
-        self.messages: Messages | None = None  # those of the pass that is being emitted
+        self.cursor: Cursor | None = None  # in the pass that is being emitted
 
     def emit(self) -> KernelSource:
         source, outputs = self.source, self.loop.outputs
@@ -66,7 +72,7 @@ class _Emitter:
                 for name, term in outputs:
                     self.assign(View.dense(self.pointers[name], (f"row * {term.size}",), term.shape), term)
         dtypes = [_DTYPES[term.dtype] for term in (*self.loop.operands.values(), *dict(outputs).values())]
-        dtypes += ["boolean" if column.kind == "flags" else "int32" for column in self.columns]
+        dtypes += ["uint8" if column.kind == "flags" else "int32" for column in self.columns]
         names = [*self.pointers.values(), *self.columns.values()]
         slots = enumerate(zip(names, dtypes), len(JOB_HEADER))
         setup = [f"{name} = pointer(job[{slot}], {dtype})" for slot, (name, dtype) in slots]
@@ -80,11 +86,6 @@ class _Emitter:
         used = sorted(set(_IMPORTS) & set(re.findall(r"\w+", body)))
         code = f"from hodsl.backends.numba.lanes import {', '.join(used)}\n\n\n{body}\n"
         return KernelSource(function, code, tuple(self.columns), self.workspace)
-
-    def column(self, hint: str, column: Column) -> str:
-        if column not in self.columns:
-            self.columns[column] = self.source.name(hint)
-        return self.columns[column]
 
     def buffer(self, hint: str, like: Term) -> Term:
         """A new buffer, as a term that reads it."""
@@ -109,24 +110,25 @@ class _Emitter:
         source, rows = self.source, frozenset(walk.messages.by)
         bodies = [term.args[0] for term in walk.reductions]
         self.hoist(bodies, lambda term: term.free <= rows and not set(reductions_in(term)) & set(walk.reductions))
-        start, stop = self.bounds(walk.messages)
+        start, stop = self.addresses.bounds(walk.messages)
         running = {term: self.buffer(term.reducer, term) for term in walk.reductions}
         for term, buffer in running.items():
-            worst = "inf" if term.dtype.is_floating_point else str(2**63 - 1)
-            empty = (
-                "0" if term.reducer == "sum" else f"{'-' * (term.reducer != 'min')}{worst} if {start} < {stop} else 0"
+            start_value = neutral(term)
+            self.fill(
+                buffer.data, f"{start_value} if {self.addresses.count(walk.messages)} else 0" if start_value else "0"
             )
-            self.fill(buffer.data, empty)
-        self.known, self.messages = self.known.new_child(), walk.messages
+        self.known, self.cursor = self.known.new_child(), Cursor(walk.messages, "m", _read)
         with source.block(f"for m in range({start}, {stop}):"):
+            if filters := self.addresses.filters(self.cursor):
+                with source.block(f"if not ({' and '.join(filters)}):"):
+                    source.line("continue")
             rescales = {peak: self.follow_peak(peak, running[peak]) for peak in dict.fromkeys(walk.rescaled.values())}
             for term, so_far in running.items():
                 if term in walk.rescaled:
                     self.assign(so_far.data, so_far * rescales[walk.rescaled[term]] + term.args[0])
                 elif term not in rescales:
-                    combine = {"sum": "add", "min": "minimum"}.get(term.reducer, "maximum")
-                    self.assign(so_far.data, elementwise(combine, so_far, term.args[0]))
-        self.known, self.messages = self.known.parents, None
+                    self.assign(so_far.data, elementwise(COMBINE[term.reducer], so_far, term.args[0]))
+        self.known, self.cursor = self.known.parents, None
         for term, buffer in running.items():
             if term.reducer == "peak":
                 self.assign(buffer.data, _finite_or_zero(buffer))
@@ -143,10 +145,6 @@ class _Emitter:
         self.known[peak] = shift.data
         return rescale
 
-    def bounds(self, messages: Messages) -> tuple[str, str]:
-        starts = self.column("starts", Column("starts", messages))
-        return f"{starts}[row]", f"{starts}[row + 1]"
-
     def fill(self, target: View, number: str) -> None:
         for piece in views.walk(self.source, target.shape, target, []):
             self.source.line(f"store({piece.target}, {number})")
@@ -158,22 +156,21 @@ class _Emitter:
         return self.known[term]
 
     def existing(self, term: Term) -> View | None:
-        position = "m" if self.messages else "row"
         match term.op:
             case "buffer":
                 return term.data
             case "holds":
-                return View(self.column("holds", Column("flags", self.messages, term.data)), (position,), (), ())
+                column, position = self.addresses.flag(term.data, self.cursor)[:-1].split("[", 1)
+                return View(column, (position,), (), ())
             case "load":
                 name, at = term.data
                 if not at.indices:
                     return View.dense(self.pointers[name], (), term.shape)
-                if self.messages or at is not self.loop.rows:
-                    rows = self.column(f"{name}_rows", Column("rows", self.messages, at))
-                    self.prefetch(term, f"{rows}[{position} + {PREFETCH_DISTANCE}]")
-                    position = f"{rows}[{position}]"
-                else:
-                    self.prefetch(term, f"(row + {PREFETCH_DISTANCE // 2})")
+                position = self.addresses.row(name, at, self.cursor)
+                if position == "row":
+                    self.prefetch(term, f"(row + {PADDING // 2})")
+                elif not (self.cursor and self.cursor.messages.dense):
+                    self.prefetch(term, f"{position[:-1]} + {PADDING}]")
                 offset = self.source.assign(f"{name}_at", f"{position} * {term.size}")
                 return View.dense(self.pointers[name], (offset,), term.shape)
             case "reshape":
@@ -192,8 +189,7 @@ class _Emitter:
     def computed(self, term: Term) -> View:
         target = self.buffer("v", term).data
         if term.op == "reduce":
-            start, stop = self.bounds(term.messages)  # any reducer but count has had its pass
-            self.fill(target, f"{stop} - {start}")
+            self.fill(target, self.addresses.count(term.messages))  # any reducer but count has had its pass
         else:
             self.compute(target, term)
         return target
@@ -259,6 +255,10 @@ class _Emitter:
         if term.op == "cast":
             arguments.append(_DTYPES[term.dtype])
         return spelling.format(*arguments) if (spelling := _infix(term)) else f"{term.op}({', '.join(arguments)})"
+
+
+def _read(column: str, position: str) -> str:
+    return f"{column}[{position}]"
 
 
 def _infix(term: Term) -> str | None:

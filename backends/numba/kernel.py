@@ -4,16 +4,17 @@ import array
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hodsl.backends.columns import PADDING
+from hodsl.backends.fused import operand_bytes, readable
 from hodsl.backends.numba import memory, threads
-from hodsl.backends.numba.emit import PREFETCH_DISTANCE, emit
+from hodsl.backends.numba.emit import emit
 from hodsl.backends.numba.store import compile_kernel
 from hodsl.backends.schedule import is_plain_sum
-from hodsl.errors import HodslError
 from hodsl.ir.terms import Loop
 from hodsl.tables.frame import Frame
 
@@ -29,13 +30,15 @@ class _Launch(NamedTuple):
     rows: int
     useful_threads: int
     streaming: bool
-    operand_bytes: list[int]
+    operand_bytes: list[tuple[int, torch.device]]
     outputs: list[tuple[tuple[int, ...], torch.dtype]]
     addresses: list[int]
     columns: list[Tensor]  # keeps the addresses valid
 
 
 class NumbaKernel:
+    halves: ClassVar[bool] = False
+
     def __init__(self, loop: Loop) -> None:
         self.loop, self.source = loop, emit(loop)
         self.code = self.source.code
@@ -48,8 +51,8 @@ class NumbaKernel:
     def __call__(self, frame: Frame, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         if (launch := frame.memo.get(self)) is None:
             launch = frame.memo[self] = self._prepare(frame)
-        rows, useful_threads, streaming, operand_bytes, shapes, addresses, _ = launch
-        operands = list(map(_readable, operands, operand_bytes))
+        rows, useful_threads, streaming, sizes, shapes, addresses, _ = launch
+        operands = list(map(readable, operands, sizes))
         outputs = [memory.allocate(shape, dtype) for shape, dtype in shapes]
         count = min(threads.available(), useful_threads)
         job = array.array("q", (rows, rows // (count * _CHUNKS_FOR_A_THREAD) + 1, 0, streaming, 0, 0))
@@ -66,9 +69,11 @@ class NumbaKernel:
         loop, messages, columns = self.loop, 0, []
         rows = _PARTIAL_SUMS if self.in_parts else frame.pattern(loop.rows.relation).count
         for column in self.source.columns:
-            table = column.fetch(frame, loop.rows, padding=PREFETCH_DISTANCE)
-            if column.kind == "starts":
-                messages += (count := int(table[-1]))
+            table = column.fetch(frame)
+            if column.kind == "length":
+                messages += int(table.sum())
+            elif column.kind == "starts":
+                messages += (count := int(table[-1 - PADDING]))
                 if self.in_parts:
                     table = (torch.arange(_PARTIAL_SUMS + 1, device="cpu") * count // _PARTIAL_SUMS).int()
             columns.append(table)
@@ -78,20 +83,8 @@ class NumbaKernel:
             rows=rows,
             useful_threads=work // _WORK_FOR_A_THREAD or 1,
             streaming=sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs) >= _STREAM_FROM,
-            operand_bytes=[
-                frame.pattern(load.data.at.relation).count * load.size * load.dtype.itemsize
-                for load in loop.operands.values()
-            ],
+            operand_bytes=operand_bytes(loop, frame),
             outputs=outputs,
             addresses=[column.data_ptr() for column in columns],
             columns=columns,
         )
-
-
-def _readable(tensor: Tensor, size: int) -> Tensor:
-    if tensor.nbytes != size or not tensor.is_cpu:  # kernels check no bounds
-        raise HodslError("a tensor was resized, converted or moved between the forward and the backward pass")
-    if not size or not tensor.data_ptr():
-        # An empty tensor still lends a row 0 to guarded reads, and autograd's lazy zeros have no memory.
-        return torch.zeros((len(tensor) or 1, *tensor.shape[1:]), dtype=tensor.dtype, device="cpu")
-    return tensor.resolve_neg().contiguous() if tensor.is_neg() or not tensor.is_contiguous() else tensor

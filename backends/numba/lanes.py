@@ -19,6 +19,7 @@ from hodsl.backends.numba import vectors
 from hodsl.backends.numba.vectors import Vector
 
 float32, float64, int32, int64, boolean = types.float32, types.float64, types.int32, types.int64, types.boolean
+uint8 = types.uint8  # flags, since Numba cannot branch on a boolean that it reads through a pointer
 inf, nan = math.inf, math.nan
 
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -161,12 +162,14 @@ def _address(context: Any, builder: Any, pointer: Any, values: Any, offset: Any,
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, pointer: Any, offset: Any, width: Any) -> Any:
+    element = boolean if pointer.dtype == uint8 else pointer.dtype
+
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address, alignment = _address(context, builder, pointer, values, offset, width.literal_value)
         vector = Vector(builder, builder.load(address, align=alignment))
-        return (vector > 0 if pointer.dtype == boolean else vector).value
+        return (vector > 0 if element == boolean else vector).value
 
-    return Lanes(pointer.dtype, width.literal_value)(pointer, offset, width), lower
+    return Lanes(element, width.literal_value)(pointer, offset, width), lower
 
 
 def _storing(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, int]:

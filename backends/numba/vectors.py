@@ -132,13 +132,13 @@ def _power_of_two(n: Vector, like: Vector) -> Vector:
     return ((n + bias) << mantissa).convert("bitcast", like.element)
 
 
-def _split_exp(x: Vector) -> tuple[Vector, Vector]:
+def _split_exp(x: Vector, extra_terms: int = 0) -> tuple[Vector, Vector]:
     """`n` and `p` such that exp(x) is 2**n * (1 + p)."""
     whole, n = _nearest(x, 1 / math.log(2))
     # log 2 in two parts, the first short enough to multiply exactly.
     high, low = (0.6931471803691238, 1.9082149292705877e-10) if x.is_double else (0.693359375, -2.1219444005469057e-4)
     r = whole.call("fmuladd", -low, whole.call("fmuladd", -high, x))
-    return n, r * _polynomial(r, [1 / math.factorial(k) for k in range(1, 14 if x.is_double else 7)])
+    return n, r * _polynomial(r, [1 / math.factorial(k) for k in range(1, (14 if x.is_double else 7) + extra_terms)])
 
 
 def exp(x: Vector) -> Vector:
@@ -151,13 +151,13 @@ def exp(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    # Beside the 1, exp may be rough where it is tiny, and overflow a little early, so one step will do.
+    # Beside the 1, exp may be rough where it is tiny, so one step will do.
     n, p = _split_exp(_clamp(-x, -80.0, 710.0 if x.is_double else 89.0))
-    return 1.0 / (p + 1.0).call("fmuladd", _power_of_two(n, x), 1.0)
+    return 1.0 / p.call("fmuladd", 2.0, 2.0).call("fmuladd", _power_of_two(n - 1, x), 1.0)
 
 
 def tanh(x: Vector) -> Vector:
-    n, p = _split_exp(_clamp(x + x, -40.0, 40.0))
+    n, p = _split_exp(_clamp(x + x, -40.0, 40.0), extra_terms=1)
     scale = _power_of_two(n, x)
     minus_one = scale.call("fmuladd", p, scale - 1.0)
     return minus_one / (minus_one + 2.0)

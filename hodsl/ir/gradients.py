@@ -7,9 +7,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from hodsl.ir.formulas import GRAPH, TRUE, Entry, Index, Relation, Stored, fresh, rename, rename_stored
+import torch
+
+from hodsl.ir.formulas import GRAPH, TRUE, Entry, Index, Relation, Stored, fresh, outside, rename, rename_stored
+from hodsl.ir.logic import join
 from hodsl.ir.operators import OPERATORS
 from hodsl.ir.terms import (
+    HALVES,
     Loop,
     Messages,
     Shape,
@@ -27,6 +31,7 @@ from hodsl.ir.terms import (
     select,
     sliced,
     total,
+    widened,
 )
 
 _MOST_FACTORS = 8  # regrouping a longer product would lose more sharing than it saves
@@ -48,6 +53,7 @@ class _Contribution:
     target: Entry
     scope: Stored
     amount: Term
+    dense: bool = False
 
 
 def differentiable(term: Term) -> bool:
@@ -75,18 +81,39 @@ def backward(loop: Loop, outputs: Collection[str], operands: Collection[str]) ->
             return _load(row_values[term], loop.rows, term)
         return None
 
-    by_relation: dict[Relation, list[_Contribution]] = defaultdict(list)
-    for part in contributions:
+    def run(parts: Iterable[_Contribution], dtypes: Mapping[str, torch.dtype]) -> dict[str, str]:
+        by_relation: dict[Relation, list[_Contribution]] = defaultdict(list)
+        for part in parts:
+            by_relation[part.target.at.relation].append(part)
+        results: dict[str, str] = {}
+        for rows, sums in map(_gather, by_relation.values()):
+            sums = {name: cast(term, dtypes.get(name, term.dtype)) for name, term in sums.items()}
+            copies = {name: t.data.name for name, t in sums.items() if t.op == "load" and t.data.at is rows}
+            results |= {name: copies.get(name) or unique(f"d_{name}") for name in sums}
+            loops.append(Loop(rows, tuple((results[name], term) for name, term in sums.items() if name not in copies)))
+        return results
+
+    for n, part in enumerate(contributions):
         costly = {"reduce"} if part.scope is loop.rows else {"reduce", "total"}
-        by_relation[part.target.at.relation].append(replace(part, amount=rewriter(stored)(part.amount)))
+        contributions[n] = replace(part, amount=rewriter(stored)(part.amount))
     loops = [Loop(loop.rows, tuple((name, term) for term, name in row_values.items()))]
-    results: dict[str, str] = {}
-    for parts in by_relation.values():
-        rows, sums = _gather(parts)
-        copies = {name: term.data.name for name, term in sums.items() if term.op == "load" and term.data.at is rows}
-        results |= {name: copies.get(name) or unique(f"d_{name}") for name in sums}
-        loops.append(Loop(rows, tuple((results[name], term) for name, term in sums.items() if name not in copies)))
+    for n, part in enumerate(contributions):
+        if part.dense and (stage := _first_stage(part, loop.rows)):
+            (partial,) = run([replace(part, target=Entry(part.target.name, stage))], {}).values()
+            contributions[n] = _Contribution(part.target, stage, _load(partial, stage, part.amount))
+    results = run(contributions, {name: load.dtype for name, load in loop.operands.items()})
     return Backward(incoming, tuple(loop for loop in loops if loop.outputs), results)
+
+
+def _first_stage(part: _Contribution, rows: Stored) -> Stored | None:
+    """A dense loop walks one index. If more must be summed: the tuples that are left after the first."""
+    kept = part.target.at.indices
+    hidden = [index for index in part.scope.indices if index not in kept]
+    if not hidden or (kept and len(hidden) == 1):
+        return None
+    if set(kept) <= set(rows.indices):
+        return rows
+    return join(outside(part.scope.indices, (hidden[-1],)), TRUE)
 
 
 def with_statistics(loop: Loop) -> Loop:
@@ -102,7 +129,7 @@ def with_statistics(loop: Loop) -> Loop:
 
 
 def _load(name: str, rows: Stored, like: Term) -> Term:
-    return Term("load", (), like.shape, like.dtype, Entry(name, rows))
+    return widened(Term("load", (), like.shape, like.dtype, Entry(name, rows)))
 
 
 def _contributions(loop: Loop, incoming: Mapping[str, str], operands: Collection[str]) -> list[_Contribution]:
@@ -112,24 +139,24 @@ def _contributions(loop: Loop, incoming: Mapping[str, str], operands: Collection
             active.add(term)
     found: list[_Contribution] = []
     of_reductions: dict[Term, list[Term]] = defaultdict(list)
-    saved = {term: _load(name, loop.rows, term) for name, term in loop.outputs if "reduce" in term.ops}
+    exact = [(name, term) for name, term in loop.outputs if term.dtype not in HALVES]
+    saved = {term: _load(name, loop.rows, term) for name, term in exact if "reduce" in term.ops}
     saved |= {term.args[0]: reshape(load, term.args[0].shape) for term, load in saved.items() if term.op == "reshape"}
     use_saved = rewriter(saved.get)
 
     def propagate(seeds: list[tuple[Term, Term]], messages: Messages | None) -> None:
         for leaf, amount in _reverse(seeds, active):
             if leaf.op == "load":
-                found.append(_Contribution(leaf.data, messages.table if messages else loop.rows, use_saved(amount)))
+                scope, dense = (messages.table, messages.dense) if messages else (loop.rows, False)
+                found.append(_Contribution(leaf.data, scope, use_saved(amount), dense))
             else:
                 of_reductions[leaf].append(reduce("sum", messages, amount) if messages else amount)
 
     propagate([(term, _load(incoming[name], loop.rows, term)) for name, term in loop.outputs if name in incoming], None)
     # Reductions over the same messages go back together, so that what their bodies share does so once.
     for messages, reductions in reversed(_stages(loop, active)):
-        seeds = [
-            (term.args[0], _to_messages(term, _sum(of_reductions[term]))) for term in reductions if of_reductions[term]
-        ]
-        propagate(seeds, messages)
+        used = [term for term in reductions if of_reductions[term]]
+        propagate([(term.args[0], _to_messages(term, _sum(of_reductions[term]), loop.rows)) for term in used], messages)
     return found
 
 
@@ -144,10 +171,12 @@ def _stages(loop: Loop, active: set[Term]) -> list[tuple[Messages, list[Term]]]:
     return [(messages, terms) for (_, messages), terms in sorted(stages.items(), key=lambda stage: stage[0][0])]
 
 
-def _to_messages(reduction: Term, amount: Term) -> Term:
+def _to_messages(reduction: Term, amount: Term, rows: Stored) -> Term:
     """Each message's share of a reduction's gradient."""
     if reduction.reducer == "sum":
-        return amount
+        # The gradient of X[i,i] has rows (i,j), and its messages go to (i,i).
+        by = reduction.messages.by
+        return amount if by == rows.indices else _renamed(amount, dict(zip(rows.indices, by)))
     wins = elementwise("eq", reduction.args[0], reduction)
     ties = reduce("sum", reduction.messages, cast(wins, reduction.dtype))
     return select(wins, amount / elementwise("maximum", ties, 1))
@@ -188,9 +217,9 @@ def _summed_to(part: Term, shape: Shape, forward: set[Term]) -> Term:
     parts = factors(part)
     if len(parts) > _MOST_FACTORS:
         return total(part, shape)
-    outside = [factor for factor in parts if broadcast_shape([factor.shape, shape]) == shape]
-    inside = [factor for factor in parts if factor not in outside]
-    return product(outside + ([total(product(inside, part.shape), shape)] if part.shape != shape else []), shape)
+    after = [factor for factor in parts if broadcast_shape([factor.shape, shape]) == shape]
+    inside = [factor for factor in parts if factor not in after]
+    return product(after + ([total(product(inside, part.shape), shape)] if part.shape != shape else []), shape)
 
 
 def _derivative(term: Term, amount: Term) -> Iterable[Term | None]:
@@ -199,7 +228,7 @@ def _derivative(term: Term, amount: Term) -> Iterable[Term | None]:
     match term.op:
         case "reshape":
             return [reshape(amount, first.shape)]
-        case "expand":
+        case "expand" | "cast":  # a gradient is rounded only when it is stored
             return [amount]
         case "total":
             return [expand(amount, first.shape)]
@@ -230,6 +259,7 @@ def _gather(parts: list[_Contribution]) -> tuple[Stored, dict[str, Term]]:
         by = rename_stored(part.target.at, names).indices
         direct = part.target.at is part.scope and bool(rows.indices)
         messages = None if direct else Messages(rename_stored(part.scope, names), by, TRUE)
+        messages = messages._replace(dense=True) if messages and part.dense and messages.hidden else messages
         amounts[part.target.name, messages].append(_renamed(part.amount, names))
     sums: dict[str, list[Term]] = defaultdict(list)
     for (name, messages), terms in amounts.items():

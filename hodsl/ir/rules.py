@@ -79,7 +79,13 @@ class Define(Step):
     value: Expr
     internal: bool = False  # made by the planner, so never rounded to half precision
     strategy: str = "sparse"
+    looped: bool = False  # it is masked, and a fused kernel walks the blocks
     reason: str = field(default="", compare=False)
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether it runs as torch code on padded blocks, whatever the backend."""
+        return self.strategy == "masked" and not self.looped
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from hodsl.ir.formulas import Entry
 from hodsl.ir.operators import OPERATORS
 from hodsl.ir.reducers import REDUCERS
 from hodsl.ir.rules import Apply, Const, Define, Expr, Holds, Load, Reduce
-from hodsl.ir.terms import Loop, Messages, Shape, ShapeError, Term, cast, const, elementwise, rewriter, select
+from hodsl.ir.terms import Loop, Messages, Shape, ShapeError, Term, cast, const, elementwise, rewriter, select, widened
 from hodsl.ir.text import expression_text
 
 Features = Mapping[str, tuple[Shape, torch.dtype]]
 
 
 def specialise(step: Define, features: Features, floating: torch.dtype) -> Loop:
-    """`features` has the dtypes in which the loop computes: `floating` or int64."""
+    """`features` has the dtypes in which the loop reads: `floating`, int64, or a half if `floating` is float32."""
     typed: dict[tuple[Expr, Term | None], Term] = {}
 
     def term(expr: Expr, needed: Term | None) -> Term:
@@ -33,10 +33,10 @@ def specialise(step: Define, features: Features, floating: torch.dtype) -> Loop:
             case Holds(formula):
                 return Term("holds", (), (), torch.bool, formula)
             case Load(name, at):
-                return shielded(Term("load", (), *features[name], Entry(name, at)), needed)
+                return shielded(widened(Term("load", (), *features[name], Entry(name, at))), needed)
             case Reduce():
                 reducer, body = REDUCERS[expr.reducer], term(expr.body, None)
-                messages = Messages(rules.message_table(step.rows, expr), step.rows.indices, expr.where)
+                messages = Messages(rules.message_table(step.rows, expr), step.rows.indices, expr.where, step.looped)
                 result = reducer.definition(messages, cast(body, floating) if reducer.floating else body)
                 return shielded(result, needed)
             case Apply("guard", (test, chosen, otherwise)):

@@ -15,6 +15,8 @@ from hodsl.ir.interning import Interned
 
 Shape = tuple[int, ...]
 
+HALVES = (torch.float16, torch.bfloat16)
+
 
 class ShapeError(Exception):
     """Features that do not fit an operator. The caller adds the place in the rule."""
@@ -24,6 +26,11 @@ class Messages(NamedTuple):
     table: Stored
     by: Indices  # the tuple of the loop's rows that a message goes to
     where: Formula  # what defines the table, for the masked strategy, which never builds it
+    dense: bool = False  # a kernel tries every member of the one hidden index, and never builds the table either
+
+    @property
+    def hidden(self) -> Indices:
+        return tuple(index for index in self.table.indices if index not in self.by)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +161,11 @@ def cast(term: Term, dtype: torch.dtype) -> Term:
     if term.dtype == dtype:
         return term
     return const(term.data, dtype) if term.op == "const" else Term("cast", (term,), term.shape, dtype)
+
+
+def widened(term: Term) -> Term:
+    """Half precision is only ever stored."""
+    return cast(term, torch.float32) if term.dtype in HALVES else term
 
 
 def unified(operands: Iterable[Operand]) -> list[Term]:

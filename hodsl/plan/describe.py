@@ -53,7 +53,7 @@ def symbolic(program: Program, options: Options) -> Data:
         tuple(DomainSize(domain, _TYPICAL_NODES, _TYPICAL_NODES) for domain in sorted(domains)),
         tuple((name, _TYPICAL_DENSITY) for name in sparse),
         options.width or _TYPICAL_WIDTH,
-        backend != "scatter",
+        backend,
     )
     lowered, driver = program.planned(signature, sizes, options.strategy, backend)
     return _describe(program.names, lowered, driver, backend, None) | {"why_backend": why, "graphs": None}
@@ -99,7 +99,7 @@ def _step(step: Step, backend: str, tables: "_Tables") -> Data:
     tuples = tables.add(step.rows)
     if isinstance(step, Define):
         kind = "reduction" if rules.outer_reductions(step.value) else "map"
-        strategy, why, backend = step.strategy, step.reason, backend if step.strategy == "sparse" else "scatter"
+        strategy, why, backend = step.strategy, step.reason, "scatter" if step.in_blocks else backend
     else:
         kind, strategy, why, backend = "call", "sparse", "", "scatter"
     used = list(dict.fromkeys(tables.add(table, "messages") for table in _message_tables(step)))

@@ -10,6 +10,7 @@ import sympy
 from hodsl.ir import rules
 from hodsl.ir.formulas import (
     GRAPH,
+    TRUE,
     And,
     Exists,
     Formula,
@@ -36,28 +37,36 @@ class Rates(NamedTuple):
     """Nanoseconds for a unit of each kind of work, forward and backward."""
 
     message: float  # one operation on one feature of a message
+    visit: float  # coming to a message, or to a candidate in a block, whatever its width
     table: float  # building one message of a table, which layers share
-    block: float  # copying one number to or from a dense block
+    block: float  # copying one number to or from a padded block
     matmul: float  # one operation within a matrix product
-    dense: float  # one masked elementwise operation on a dense block
+    dense: float  # one masked elementwise operation on a padded block
     step: float  # running a step at all
-    masked_step: float
+    masked_step: float  # the same on padded blocks
 
 
-_SCATTER = Rates(message=1.2, table=20, block=3.0, matmul=0.05, dense=2.0, step=100e3, masked_step=400e3)
-_FUSED = _SCATTER._replace(message=0.06)
+# By whether the device is a CPU, and whether the backend fuses. A GPU's are estimates from an H100's data sheet.
+RATES = {
+    (True, False): Rates(1.2, visit=10, table=20, block=3, matmul=0.05, dense=2, step=100e3, masked_step=400e3),
+    (True, True): Rates(0.06, visit=3, table=20, block=3, matmul=0.05, dense=2, step=100e3, masked_step=400e3),
+    (False, False): Rates(0.02, visit=0.05, table=0.5, block=0.03, matmul=1e-4, dense=0.02, step=1e5, masked_step=5e5),
+    (False, True): Rates(1e-3, visit=0.02, table=0.5, block=0.03, matmul=1e-4, dense=0.02, step=1e5, masked_step=5e5),
+}
 
 
 @dataclass(frozen=True)
 class Cost:
     flops: sympy.Expr  # the formula that a plan shows
     nanoseconds: float
+    looped: bool = False  # masked, by a fused kernel
 
 
 class CostModel:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
-        self.rates = _FUSED if sizes.fused else _SCATTER
+        self.fused = sizes.backend != "scatter"
+        self.rates = RATES[sizes.device == "cpu", self.fused]
         self.domains = {domain.number: domain for domain in sizes.domains}
         self.densities = dict(sizes.densities)
         self.chances: dict[Formula, float] = {}
@@ -107,14 +116,32 @@ class CostModel:
     def sparse(self, rows: Indices, needed: Formula, reduction: Reduce) -> Cost:
         formula = rules.needed_messages(needed, reduction.over, reduction.where)
         flops = _operations(reduction) * MESSAGES * WIDTH
-        time = self.rates.message * flops + self.rates.table * MESSAGES + self.rates.step
+        time = self.rates.message * flops + (self.rates.visit + self.rates.table) * MESSAGES + self.rates.step
         return self._cost(flops, time, self.count(distinct(rows + reduction.over), formula))
 
-    def masked(self, rows: Indices, reduction: Reduce) -> Cost | None:
+    def masked(self, rows: Indices, needed: Formula, reduction: Reduce) -> Cost | None:
         """None if the blocks cannot be laid out, since the graphs of a domain are not known."""
         indices = distinct(rows + reduction.over)
         if not all(index == GRAPH or self.domains[index.domain].blocked for index in indices):
             return None
+        costs = [self._in_padded_blocks(rows, indices, reduction)]
+        if self.fused and rows and len([index for index in indices if index not in rows]) == 1:
+            costs.append(self._in_a_kernel(rows, needed, reduction))
+        return min(costs, key=lambda cost: cost.nanoseconds)
+
+    def _in_a_kernel(self, rows: Indices, needed: Formula, reduction: Reduce) -> Cost:
+        """The kernel tries every candidate of each row, with no padding, and computes those that are messages."""
+        indices, rates = distinct(rows + reduction.over), self.rates
+        messages = self.count(indices, rules.needed_messages(needed, reduction.over, reduction.where))
+        # The gradients try the candidates of each operand's tuples, which may be more.
+        shares = [self.chance(part) for part in (needed, *conjuncts(reduction.where))]
+        candidates = self.count(indices, TRUE) * sum(shares) / len(shares)
+        work = rates.message * _operations(reduction) * self.sizes.width * messages + 2 * rates.visit * candidates
+        lookups = rates.table * sum(self.count(distinct(part.free), TRUE) for part in conjuncts(reduction.where))
+        flops = _operations(reduction) * self._block(indices) * WIDTH
+        return Cost(flops, work + lookups + rates.table * self.count(rows, needed) + rates.step, looped=True)
+
+    def _in_padded_blocks(self, rows: Indices, indices: Indices, reduction: Reduce) -> Cost:
         flops = _operations(reduction) * self._block(indices) * WIDTH
         parts = [factor.expr.free for factor in factors(reduction.body)]
         sides = matrix_sides(parts + [part.free for part in conjuncts(reduction.where)])

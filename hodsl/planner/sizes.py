@@ -16,7 +16,8 @@ class Sizes(NamedTuple):
     domains: tuple[DomainSize, ...]
     densities: tuple[tuple[str, float], ...]  # of each sparse input, the share of its tuples that are stored
     width: float
-    fused: bool
+    backend: str
+    device: str = "cpu"  # its type
 
 
 def rounded(size: float) -> float:

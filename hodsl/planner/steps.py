@@ -84,7 +84,8 @@ class _Planner:
         value = rules.map_reductions(value, finish)
         strategy = "masked" if "masked" in strategies else "sparse"
         reason = "; ".join(dict.fromkeys(why for chosen, _, why in choices.values() if chosen == strategy))
-        self.steps.append(replace(step, value=value, strategy=strategy, reason=reason))
+        looped = strategy == "masked" and all(cost.looped for chosen, cost, _ in choices.values() if chosen == strategy)
+        self.steps.append(replace(step, value=value, strategy=strategy, looped=looped, reason=reason))
         self.computed[_identity(step.rows, step.value)] = step.name
 
     def row_level(self, step: Define, expr: Expr) -> Expr:
@@ -151,7 +152,7 @@ class _Planner:
 
     def choose(self, rows: Indices, needed: Formula, reduction: Reduce) -> tuple[str, Cost, str]:
         """The strategy for a reduction, its cost, and why it was chosen."""
-        sparse, masked = self.model.sparse(rows, needed, reduction), self.model.masked(rows, reduction)
+        sparse, masked = self.model.sparse(rows, needed, reduction), self.model.masked(rows, needed, reduction)
         if masked is None:
             return "sparse", sparse, f"cost {_text(sparse)}; masked needs the graphs of every domain"
         costs = {"sparse": sparse, "masked": masked}

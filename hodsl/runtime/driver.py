@@ -34,9 +34,7 @@ def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend
     weak = frozenset(tensor.name for tensor in names.operands if tensor.origin == "bound" and not tensor.domains)
     internal = frozenset(step.name for step in steps if isinstance(step, Define) and step.internal)
     # A temporary may be a view of an input.
-    fresh = {
-        step.name for step in steps if isinstance(step, Define) and backend != "scatter" and step.strategy == "sparse"
-    }
+    fresh = {step.name for step in steps if isinstance(step, Define) and backend != "scatter" and not step.in_blocks}
     checks = _checks(names, lowered, steps)
     source = Source(["run", "forward", *(f"step_{n + 1}" for n in range(len(steps)))])
     variables = {name: source.name(name) for name in (*tensors, *functions, *(step.name for step in steps))}

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from hodsl.errors import HodslError, error_at
+from hodsl.backends.choice import choose_backend
+from hodsl.errors import error_at
 from hodsl.ir.formulas import Given
 from hodsl.lowering.lower import Lowered, Signature, Storage
 from hodsl.planner.sizes import DomainSize, Sizes, rounded
@@ -65,7 +66,7 @@ def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, optio
         storages.append((operand.tensor.name, storage._replace(wide=operand.width != 1)))
     inputs = [operand for operand in operands if operand.tensor.origin == "input" and operand.values is not None]
     floats = [op.values.dtype for op in inputs if op.values is not None and op.values.is_floating_point()]
-    backend, why = _choose_backend(options.backend, domains.device)
+    backend, why = choose_backend(options.backend, domains.device)
     sizes = _sizes(domains, first_with, max(1, options.width, *(operand.width for operand in inputs)), backend)
     lowered, driver = program.planned(Signature(tuple(storages), options.bindings), sizes, options.strategy, backend)
     return Setting(
@@ -102,13 +103,4 @@ def _sizes(domains: Domains, patterns: Mapping[Pattern, str], width: int, backen
         blocked = axis.counts is not None or domains.graphs == 1 or domain in domains.shared
         sizes.append(DomainSize(domain, rounded(axis.typical), rounded(axis.largest), blocked))
     densities = [(name, rounded(pattern.count / (pattern.capacity or 1))) for pattern, name in patterns.items()]
-    return Sizes(rounded(domains.graphs), tuple(sizes), tuple(densities), rounded(width), backend != "scatter")
-
-
-def _choose_backend(asked: str, device: torch.device) -> tuple[str, str]:
-    """The backend, and why."""
-    if asked == "numba" and device.type != "cpu":
-        raise HodslError(f'backend="numba" runs on the CPU, but the inputs are on {device}; use backend="auto"')
-    if asked != "auto":
-        return asked, "forced"
-    return "numba" if device.type == "cpu" else "scatter", f"the inputs are on {device.type}"
+    return Sizes(rounded(domains.graphs), tuple(sizes), tuple(densities), rounded(width), backend, domains.device.type)

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hodsl.backends.choice import BACKENDS
 from hodsl.backends.fused import fused
 from hodsl.backends.masked import MaskedEmitter
-from hodsl.backends.numba.kernel import NumbaKernel
 from hodsl.backends.scatter import ScatterEmitter
 from hodsl.errors import HodslError, Span, error_at
 from hodsl.ir import rules
 from hodsl.ir.formulas import Entry
 from hodsl.ir.rules import Define, Invoke
 from hodsl.ir.specialise import in_primitives, specialise
-from hodsl.ir.terms import Loop, Messages
+from hodsl.ir.terms import HALVES, Loop, Messages, cast
 from hodsl.runtime.callees import first_layer, is_stock, takes
 from hodsl.tables.axes import describe
 from hodsl.tables.frame import Frame
@@ -60,7 +60,9 @@ class LoopStep:
     def __init__(self, step: Define, backend: str, weak: frozenset[str], internal: frozenset[str]) -> None:
         """Operands that are `weak` when scalar, or `internal`, do not decide the result's precision."""
         self.step, self.weak, self.internal = step, weak, internal
-        self.backend = "scatter" if step.strategy == "masked" else backend
+        self.repair = BACKENDS[backend].repair
+        self.backend = "scatter" if step.in_blocks else backend
+        self.kernel = BACKENDS[self.backend].kernel
         self.names = rules.reads(step)
         self.variants: dict[tuple, Variant] = {}
 
@@ -91,20 +93,22 @@ class LoopStep:
         nominal = functools.reduce(torch.promote_types, floats or [run.floating])
         floating = torch.promote_types(nominal, torch.float32)
         dtypes = {name: floating if operand.is_floating_point() else torch.int64 for name, operand in named.items()}
+        if halves := self.kernel and self.kernel.halves and floating == torch.float32:
+            dtypes |= {name: operand.dtype for name, operand in named.items() if operand.dtype in HALVES}
         loop = specialise(self.step, {name: (tuple(named[name].shape[1:]), dtypes[name]) for name in named}, floating)
-        result = loop.outputs[0][1]
-        function: Callable[..., Any]
-        if self.backend == "scatter":
-            function = emitted = (MaskedEmitter if self.step.strategy == "masked" else ScatterEmitter)(
-                loop, run.frame.device
-            ).emit()
-            code = lambda: [emitted.code]  # noqa: E731
-        else:
-            loop = in_primitives(loop)
-            function = kernels = fused(loop, NumbaKernel)
-            code = kernels.code
-        taken = tuple((self.names.index(name), dtypes[name]) for name in loop.operands)
+        ((name, result),) = loop.outputs
         dtype = nominal if result.dtype.is_floating_point and not self.step.internal else result.dtype
+        function: Callable[..., Any]
+        if self.kernel:
+            loop = in_primitives(Loop(loop.rows, ((name, cast(result, dtype) if halves else result),)))
+            function = kernels = fused(loop, self.kernel)
+            code = kernels.code
+        else:
+            device = run.frame.device
+            emitter = MaskedEmitter(loop, device, self.repair) if self.step.in_blocks else ScatterEmitter(loop, device)
+            function = emitted = emitter.emit()
+            code = lambda: [emitted.code]  # noqa: E731
+        taken = tuple((self.names.index(name), dtypes[name]) for name in loop.operands)
         return Variant(loop, self.backend, function, taken, dtype, result.size * result.dtype.itemsize, code)
 
 
