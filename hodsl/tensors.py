@@ -75,13 +75,13 @@ class SparseTensor(Movable):
         if (pattern := known_pattern(indices, axes)) is None:
             _check_bounds(indices, [axis.size for axis in axes])
             keys = sort_keys(list(indices), [axis.size for axis in axes])
-            if not is_ascending(keys) and (repeats := _repeats(indices, keys, reduce)):
+            if not (ordered := is_ascending(keys)) and (repeats := _repeats(indices, keys, reduce)):
                 first, segments = repeats
-                indices, keys = indices[:, first], take(keys, first)
+                indices, ordered = indices[:, first], is_ascending(take(keys, first))
                 values = None if values is None else _merged(values, first, segments, reduce)
             with torch.inference_mode(False):
                 owned = indices.clone(memory_format=torch.contiguous_format)
-            pattern = intern(owned, axes, is_ascending(keys), "the SparseTensor")
+            pattern = intern(owned, axes, ordered, "the SparseTensor")
         self.pattern, self.values = pattern, values
 
     @staticmethod
@@ -289,7 +289,7 @@ def _checked_indices(indices: Any, order: int) -> Tensor:
 
 def _check_bounds(indices: Tensor, shape: Sequence[int]) -> None:
     if indices.shape[1]:
-        for axis, (size, low, high) in enumerate(zip(shape, *(ends.tolist() for ends in indices.aminmax(dim=1)))):
+        for axis, (size, low, high) in enumerate(zip(shape, *torch.stack(indices.aminmax(dim=1)).tolist())):
             if low < 0 or high >= size:
                 raise HodslError(
                     f"index {low if low < 0 else high} is out of range on axis {axis}, whose size is {size}"

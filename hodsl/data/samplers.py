@@ -17,7 +17,7 @@ from hodsl.errors import HodslError
 from hodsl.tables.axes import Axis
 from hodsl.tables.limits import TableError, check_size
 from hodsl.tables.patterns import Pattern, intern
-from hodsl.tables.search import offsets, sort_keys, sorted_distinct, spread, take
+from hodsl.tables.search import common_children, offsets, sorted_distinct, spread, take
 from hodsl.tensors import SparseTensor, eager
 
 _ROW_BYTES = 64  # what a candidate tuple takes while it is sorted
@@ -106,18 +106,15 @@ def _sorted_pattern(columns: list[Tensor], axis: Axis) -> Pattern:
 
 def _follow(pairs: Pattern, nodes: Tensor) -> tuple[Tensor, Tensor]:
     """For each pair that starts at one of `nodes`: the position of that node, and where the pair ends."""
-    level = pairs.level((0, 1))
-    parents = pairs.level((0,)).find(torch.zeros_like(nodes), nodes)
-    counts = take(level.starts.diff(), parents)
-    check_size(total := int(counts.sum()), _ROW_BYTES, pairs.device)
-    sources, positions = spread(take(level.starts, parents), counts, total)
-    return sources, take(level.coordinates, positions)
+    level, parents = pairs.level((0, 1)), pairs.parents((0,), [nodes])
+    check_size(total := int(level.child_counts(parents).sum()), _ROW_BYTES, pairs.device)
+    sources, (leaves,) = common_children([level], [parents], total)
+    return sources, take(level.coordinates, leaves)
 
 
 def _distinct(columns: list[Tensor], axis: Axis) -> tuple[list[Tensor], Tensor]:
     """The distinct tuples, sorted, and where each first occurs."""
-    if (first := sorted_distinct(sort_keys(columns, [axis.size] * len(columns)))) is None:
-        return columns, torch.arange(len(columns[0]), device=axis.device)
+    first = sorted_distinct(columns, [axis.size] * len(columns))
     return [take(column, first) for column in columns], first
 
 

@@ -162,9 +162,10 @@ def _check_unknown_axis(operand: Operand, pattern: Pattern, position: int) -> No
     """An axis whose graphs are not given must not lead from one graph to another."""
 
     def stays_within_graphs() -> bool:
-        graphs, level = pattern.graphs(), pattern.level((position,))
-        of_member = graphs.new_empty(level.count).index_copy_(0, level.node_of_row, graphs)
-        return torch.equal(take(of_member, level.node_of_row), graphs)
+        if (members := pattern.level((position,)).node_of_row) is None:
+            return True  # it is the only axis
+        graphs = pattern.graphs()
+        return torch.equal(take(torch.empty_like(graphs).index_copy_(0, members, graphs), members), graphs)
 
     if not cached(("within graphs", position), [pattern], stays_within_graphs):
         raise error_at(

@@ -73,7 +73,7 @@ def _axis_of_batch(batch: object, device: torch.device) -> Axis:
     """The axis that PyG's `batch` vector describes."""
     if not isinstance(batch, Tensor) or not is_integer(batch) or batch.dim() != 1:
         raise HodslError(f"batch must be a vector of integers, each node's graph id, not {describe(batch)}")
-    ids, counts = (part.tolist() for part in torch.unique_consecutive(batch, return_counts=True))
+    ids, counts = (part.tolist() for part in torch.unique_consecutive(batch.cpu(), return_counts=True))
     if ids != sorted(set(ids)) or (ids and ids[0] < 0):
         raise HodslError("batch must be sorted and not negative: put the nodes of each graph together, as PyG does")
     if ids and ids[-1] >= 1 << 28:

@@ -12,10 +12,10 @@ from hodsl.ir.formulas import GRAPH, Indices, Stored
 from hodsl.tables.axes import Axis
 from hodsl.tables.cache import cached
 from hodsl.tables.frame import Frame
-from hodsl.tables.joins import Tuples
 from hodsl.tables.limits import check_size
 from hodsl.tables.patterns import Pattern
 from hodsl.tables.search import take
+from hodsl.tables.tuples import Tuples
 
 
 def block_positions(graphs: Tensor, columns: Sequence[Tensor], axes: Sequence[Axis], sides: Sequence[int]) -> Tensor:

@@ -26,16 +26,16 @@ from hodsl.ir.formulas import (
     Stored,
     Test,
 )
-from hodsl.ir.logic import definition
+from hodsl.ir.logic import definition, implies
 from hodsl.ir.terms import Messages
 from hodsl.tables import joins
 from hodsl.tables.axes import Axis
 from hodsl.tables.cache import Owner, cached
-from hodsl.tables.joins import Tuples
 from hodsl.tables.journal import Notes, notes_for
 from hodsl.tables.limits import TableError, check_size
 from hodsl.tables.patterns import Pattern, Snapshot, grid
-from hodsl.tables.search import is_ascending, offsets
+from hodsl.tables.search import group
+from hodsl.tables.tuples import Tuples
 
 T = TypeVar("T")
 
@@ -48,26 +48,31 @@ class Segments:
 
     rows: int
     index: Tensor  # of each message, in the table's order; `rows` if it goes nowhere
+    ascending: bool = False  # the index is known to be
+
+    @functools.cached_property
+    def _grouped(self) -> tuple[Tensor, Tensor | None]:
+        with torch.inference_mode(False):
+            starts, order = group(self.index, self.rows + 1, self.ascending)
+            return starts[:-1], order
+
+    @property
+    def starts(self) -> Tensor:
+        return self._grouped[0]
+
+    @property
+    def order(self) -> Tensor | None:
+        """The messages sorted by row; None if they are known to be already."""
+        return self._grouped[1]
 
     @functools.cached_property
     def counts(self) -> Tensor:
         with torch.inference_mode(False):
-            return torch.bincount(self.index, minlength=self.rows + 1)[:-1]
-
-    @functools.cached_property
-    def starts(self) -> Tensor:
-        with torch.inference_mode(False):
-            return offsets(self.counts)
-
-    @functools.cached_property
-    def order(self) -> Tensor | None:
-        """The messages sorted by row; None if they are already."""
-        with torch.inference_mode(False):
-            return None if is_ascending(self.index, strictly=False) else torch.sort(self.index.int(), stable=True)[1]
+            return self.starts.diff()
 
     def complete(self) -> None:
         """Works out now what is otherwise left until it is read."""
-        _ = self.counts, self.starts, self.order
+        _ = self.counts
 
 
 class Dependencies:
@@ -222,7 +227,11 @@ class Frame:
 
 def _build_join(frame: Frame, relation: Join) -> Pattern:
     frame.built.add(relation)
-    return joins.build(frame, relation)
+    pattern, rows = joins.build(frame, relation)
+    frame.patterns[relation] = pattern
+    for at, found in rows.items():
+        cached(*frame.address("rows", (Stored(relation, relation.indices), at)), lambda found=found: found)  # type: ignore[misc]
+    return pattern
 
 
 def _build_rows(frame: Frame, scope: Stored, at: Stored) -> Tensor:
@@ -238,5 +247,8 @@ def _build_flags(frame: Frame, scope: Stored, formula: Formula) -> Tensor:
 
 
 def _build_segments(frame: Frame, messages: Stored, at: Stored) -> Segments:
-    count, index = frame.pattern(at.relation).count, frame.rows(messages, at)
-    return Segments(count, index.masked_fill(index < 0, count))
+    rows, index = frame.pattern(at.relation), frame.rows(messages, at)
+    if not implies(messages, at):
+        return Segments(rows.count, index.masked_fill(index < 0, rows.count))
+    leading = messages.indices[: len(at.indices)] == at.indices
+    return Segments(rows.count, index, leading and rows.ordered and frame.pattern(messages.relation).ordered)

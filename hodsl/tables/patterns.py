@@ -7,14 +7,16 @@ import itertools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hodsl.errors import HodslError
 from hodsl.tables.axes import Axis
 from hodsl.tables.cache import Owner, cached
-from hodsl.tables.search import Level, build_level, take
+from hodsl.tables.search import Level, build_level, is_compact, take
 
 Axes = tuple[Axis, ...]
 
@@ -40,27 +42,45 @@ class Pattern(Owner):
 
     def level(self, positions: tuple[int, ...]) -> Level:
         """The last level of the trie over the axes at `positions`."""
+        return cached(("level", positions), [self], lambda: self._build_level(positions))
 
-        def build() -> Level:
-            column, size = self.coordinates[positions[-1]], self.shape[positions[-1]]
-            if len(positions) == 1:
-                return build_level(torch.zeros_like(column), 1, column, size)
-            above = self.level(positions[:-1])
-            return build_level(above.node_of_row, above.count, column, size)
+    def _build_level(self, positions: tuple[int, ...]) -> Level:
+        above, column = positions[:-1], self.coordinates[positions[-1]]
+        if not above:
+            parents, count = torch.zeros_like(column), 1
+        elif self._skips_root(above):
+            parents, count = self.coordinates[above[0]], self.shape[above[0]]
+        else:
+            parents, count = cast(Tensor, self.level(above).node_of_row), self.count
+        ordered = self.ordered and positions == self._positions[: len(positions)]
+        leaves = len(positions) == len(self.axes)
+        return build_level(parents, count, column, self.shape[positions[-1]], ordered=ordered, leaves=leaves)
 
-        return cached(("level", positions), [self], build)
+    def _skips_root(self, positions: tuple[int, ...]) -> bool:
+        """Whether the members of the first axis serve as the parents of the second level, with no search."""
+        return len(positions) == 1 and is_compact(self.shape[positions[0]], self.count)
+
+    def parents(self, positions: tuple[int, ...], columns: Sequence[Tensor]) -> Tensor:
+        """For tuples of the axes at `positions`, their nodes as the level below knows them."""
+        if self._skips_root(positions):
+            return columns[0]
+        return self._nodes(positions, columns)
+
+    def _nodes(self, positions: tuple[int, ...], columns: Sequence[Tensor]) -> Tensor:
+        above = self.parents(positions[:-1], columns[:-1]) if len(positions) > 1 else torch.zeros_like(columns[0])
+        return self.level(positions).find(above, columns[-1])
 
     def find(self, columns: Sequence[Tensor]) -> Tensor:
         """The row of each tuple, or -1."""
-        nodes, positions = torch.zeros_like(columns[0]), tuple(range(len(columns)))
-        for position, column in enumerate(columns):
-            nodes = self.level(positions[: position + 1]).find(nodes, column)
-        return take(cached("rows of leaves", [self], self._rows_of_leaves), nodes)
+        return take(cached("rows of leaves", [self], self._rows_of_leaves), self._nodes(self._positions, columns))
+
+    @property
+    def _positions(self) -> tuple[int, ...]:
+        return tuple(range(len(self.axes)))
 
     def _rows_of_leaves(self) -> Tensor:
-        leaves = self.level(tuple(range(len(self.axes)))).node_of_row
-        rows = leaves.new_full((self.count + 1,), -1)
-        return rows.index_copy_(0, leaves, torch.arange(self.count, device=self.device))
+        rows = self.level(self._positions).rows
+        return F.pad(torch.arange(self.count, device=self.device) if rows is None else rows, (0, 1), value=-1)
 
     def to(self, device: torch.device) -> Pattern:
         if device == self.device:
