@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hodsl
+from hodsl.backends.contraction import contract
 from hodsl.backends.triton import kernel
 from tests.devices import DEVICE, needs_cuda, needs_triton
 
@@ -90,15 +91,15 @@ def test_dense_triangle_attention_has_nothing_cubic(hole):
     torch.testing.assert_close(found, results(rule, "scatter", X, x, w))
 
 
-def test_matrix_products_keep_infinity_out_of_missing_entries():
-    n, rule = 200, "H[i,j] = sum_k X[i,k] * X[k,j]"
-    mask, dense = torch.rand(n, n, device=DEVICE) < 0.5, torch.rand(n, n, device=DEVICE) + 1
-    mask[3, 5], dense[3, 5] = True, torch.inf
-    X = hodsl.SparseTensor(mask.nonzero().t(), dense[mask], shape=(n, n))
-    layer = hodsl.compile(rule, backend="triton", strategy="masked")
-    assert "contract(" in layer.plan(X=X).code
-    expected = torch.where(mask[:, :, None] & mask, dense[:, :, None] * dense, 0).sum(1)
-    torch.testing.assert_close(layer(X=X).to_dense(), expected)
+def test_matrix_products_are_repaired_on_the_device():
+    left, right = (torch.rand(2, *shape, device=DEVICE) < 0.6 for shape in [(5, 1, 7), (1, 6, 7)])
+    wanted = torch.ones(2, 5, 6, 1, dtype=torch.bool, device=DEVICE)
+    a, b = (torch.randint(2**28, 2**29, mask.shape, device=DEVICE) * mask for mask in (left, right))
+    for x, y in [(a, b), (a.double().masked_fill(a % 3 == 1, torch.inf), b.double())]:
+        found = contract(x, left, y, right, wanted, kernel.repair_in_triton)
+        expected = torch.where(left & right, x * y, 0).sum(3, keepdim=True)
+        torch.testing.assert_close(found, expected, rtol=1e-14, atol=0)
+        assert torch.equal(found, expected) or x.is_floating_point()
 
 
 class Operations(TorchDispatchMode):
