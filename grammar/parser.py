@@ -68,7 +68,7 @@ def _with_plain_form(error: HodslError, source: str, bound: Collection[str]) -> 
         _tree("\n".join(plain), bound)
     except HodslError:
         return error
-    return HodslError("\n  ".join([str(error), *changed]))
+    return HodslError("\n  ".join([str(error), *changed[:10]]))
 
 
 def _span(source: str, place: Any) -> Span:

@@ -17,7 +17,7 @@ from hodsl.lowering.names import Names, Tensor
 from hodsl.lowering.ranges import Facts, Ranges, entries, sources, twins
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "power"}
-_LARGEST_INLINED = 48  # nodes; or a long chain of products would become one deep expression
+_MOST_INLINED = 6  # reductions; or a long chain of products would become one deep expression
 
 
 class Storage(NamedTuple):
@@ -146,7 +146,8 @@ class _Lowering:
         if plain and formula is not TRUE:
             value = guard(Holds(formula), value)
         everywhere = isinstance(node, Reduction) and on is None
-        movable = len(self.steps) == steps_before and len(list(rules.walk(value))) <= _LARGEST_INLINED
+        reductions = sum(isinstance(inner, Reduce) for inner in rules.walk(value))
+        movable = len(self.steps) == steps_before and reductions <= _MOST_INLINED
         if everywhere and movable and self.only_feeds_one_place(tensor, formula):
             return Facts(rows, None, everywhere=True, inline=(formula, _floating(value)))
         values = self.define(tensor.name, rows, _floating(value), statement.span)

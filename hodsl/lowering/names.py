@@ -2,7 +2,7 @@
 
 import difflib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -57,13 +57,6 @@ def resolve(program: syntax.Program, bound: Mapping[str, Kind]) -> Names:
     return _Resolver(program, bound).run()
 
 
-def unique_name(name: str, taken: set[str]) -> str:
-    numbered = (f"{name}_{n}" for n in itertools.count(2))
-    name = next(new for new in itertools.chain([name], numbered) if new not in taken)
-    taken.add(name)
-    return name
-
-
 class _Resolver:
     statement: Statement
 
@@ -74,6 +67,7 @@ class _Resolver:
         self.bound_tensors: dict[tuple[str, int], Tensor] = {}
         self.merged: list[int] = []  # a union-find forest of domains
         self.binders: list[Name] = []
+        self.spellings: dict[str, Iterator[str]] = {}  # those not yet tried, for each name
 
     def run(self) -> Names:
         names = self.names
@@ -100,12 +94,19 @@ class _Resolver:
         known = [*self.current, *self.bound, *BUILT_INS]
         return [f"did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1)]
 
+    def unique(self, name: str) -> str:
+        numbered = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
+        new = next(new for new in self.spellings.setdefault(name, numbered) if new not in self.names.taken)
+        self.names.taken.add(new)
+        return new
+
     def new_domain(self) -> int:
         self.merged.append(len(self.merged))
         return len(self.merged) - 1
 
     def root(self, domain: int) -> int:
         while self.merged[domain] != domain:
+            self.merged[domain] = self.merged[self.merged[domain]]
             domain = self.merged[domain]
         return domain
 
@@ -133,7 +134,7 @@ class _Resolver:
         binders.check_left_side(statement)
         binders.check_softmaxes(statement.value, target.indices, filtered=statement.on is None)
         domains = tuple(scope[index.text].domain for index in target.indices)
-        tensor = Tensor(unique_name(target.name, self.names.taken), target.name, target.span, domains, "assigned")
+        tensor = Tensor(self.unique(target.name), target.name, target.span, domains, "assigned")
         self.current[target.name] = self.names.tensors[target.span] = tensor
 
     def visit(self, node: Node, scope: Mapping[str, Index]) -> None:
@@ -171,7 +172,7 @@ class _Resolver:
         tensor = self.bound_tensors.get((name, order)) if kind else self.current.get(name)
         if tensor is None:
             domains = tuple(self.new_domain() for _ in range(order))
-            tensor = Tensor(unique_name(name, self.names.taken), name, span, domains, "bound" if kind else "input")
+            tensor = Tensor(self.unique(name), name, span, domains, "bound" if kind else "input")
             self.names.operands.append(tensor)
             if kind:
                 self.bound_tensors[name, order] = tensor
