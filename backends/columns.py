@@ -12,8 +12,8 @@ from hodsl.ir.formulas import GRAPH, TRUE, Formula, Order, Stored, conjuncts, di
 from hodsl.ir.logic import all_of, definition, join
 from hodsl.ir.terms import Messages
 from hodsl.tables.frame import Frame
-from hodsl.tables.joins import Tuples
-from hodsl.tables.search import take
+from hodsl.tables.search import kernel_column, take
+from hodsl.tables.tuples import Tuples
 
 PADDING = 16  # zeros after the end of each column, so that a kernel can look ahead
 
@@ -40,18 +40,19 @@ class Column(NamedTuple):
         what = "column", self.kind, self.messages and self.messages.dense
         return frame.table(what, formulas, functools.partial(_build, frame, self))
 
-    def _listed(self, frame: Frame) -> Tensor:
+    def _listed(self, frame: Frame) -> tuple[Tensor, Tensor | None]:
+        """The entries, and the order that a kernel reads them in."""
         segments = frame.segments(self.scope, self.messages) if self.messages else None
         if self.of is None:
             assert segments
-            return segments.starts
+            return segments.starts, None
         scope = self.messages.table if self.messages else self.scope
         if self.kind == "rows":
             assert isinstance(self.of, Stored)
             column = frame.rows(scope, self.of)
         else:
             column = frame.flags(scope, self.of)
-        return column if segments is None or segments.order is None else take(column, segments.order)
+        return column, segments.order if segments else None
 
     def _dense(self, frame: Frame, messages: Messages) -> Tensor:
         def sibling(kind: str, of: Formula | None = None) -> Tensor:
@@ -79,10 +80,11 @@ class Column(NamedTuple):
 
 
 def _build(frame: Frame, column: Column) -> Tensor:
-    messages = column.messages
-    table = column._dense(frame, messages) if messages and messages.dense else column._listed(frame)
-    table = torch.nn.functional.pad(table.to(column.dtype), (0, PADDING))
-    return table.clamp_(min=0) if column.kind == "rows" else table  # a guard discards what a missing row reads
+    dense = column.messages if column.messages and column.messages.dense else None
+    entries, order = (column._dense(frame, dense), None) if dense else column._listed(frame)
+    if column.kind == "rows":
+        return kernel_column(entries, order, PADDING)  # a guard discards what a missing row reads
+    return torch.nn.functional.pad((entries if order is None else take(entries, order)).to(column.dtype), (0, PADDING))
 
 
 def describing(rows: Stored, messages: Messages | None) -> tuple[Formula, ...]:
