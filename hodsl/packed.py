@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.tables.axes import batched_axis, describe, is_integer
 from hodsl.tables.search import take
-from hodsl.tensors import SparseTensor, eager
+from hodsl.tensors import SparseTensor
 
 FORMAT = 1
 

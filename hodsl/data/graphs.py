@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.tables.axes import describe, is_integer
 from hodsl.tables.patterns import Pattern
-from hodsl.tensors import SparseTensor, eager
+from hodsl.tensors import SparseTensor
 
 
 @eager

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from hodsl.data.graphs import edges_of
+from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.tables.axes import Axis
 from hodsl.tables.limits import TableError, check_size
 from hodsl.tables.patterns import Pattern, intern
 from hodsl.tables.search import common_children, offsets, sorted_distinct, spread, take
-from hodsl.tensors import SparseTensor, eager
+from hodsl.tensors import SparseTensor
 
 _ROW_BYTES = 64  # what a candidate tuple takes while it is sorted
 

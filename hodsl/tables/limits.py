@@ -1,11 +1,17 @@
 """Refuses a table that cannot fit, before it is allocated."""
 
+import contextlib
 import functools
+import math
 import os
+import sys
+from pathlib import Path
 
 import torch
 
 MOST_ROWS = 2**31 - 1  # kernels hold row numbers in 32 bits
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class TableError(Exception):
@@ -16,7 +22,15 @@ class TableError(Exception):
 def _memory(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is none, or it says "max"
+            limits.append(int(Path(file).read_text("ascii")))
+    return min(limit for limit in limits if limit > 0)
 
 
 def check_size(rows: int, row_bytes: int, device: torch.device) -> None:
