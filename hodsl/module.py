@@ -26,7 +26,7 @@ _CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", "scatt
 _TOO_DEEP = "a rule is too long or too deeply nested; split it into several statements"
 
 
-def compile(source: str, *, strategy: str = "auto", backend: str = "auto", **bindings: Any) -> "Module":
+def compile(source: str, /, *, strategy: str = "auto", backend: str = "auto", **bindings: Any) -> "Module":
     """Compiles rules, such as `"h[i] = sum_j A[j,i] * mlp(x[j])"`, to an `nn.Module`.
 
     `bindings` are the modules, functions, parameters, tensors and numbers that the rules name.

@@ -18,6 +18,11 @@ needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="there is no GPU")
 TRITON = pytest.param("triton", marks=needs_triton)
 
 
+def skip_in_the_interpreter(backend):
+    if backend == "triton" and DEVICE == "cpu":
+        pytest.skip("too large for Triton's interpreter; it runs on a GPU")
+
+
 def moved(tree, device):
     return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, tree)
 

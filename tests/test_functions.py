@@ -1,5 +1,6 @@
 """Built-in functions and feature shapes in fused kernels, against dense torch."""
 
+import functools
 from math import inf, nan
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import hodsl
-from tests.devices import TRITON
+from tests.devices import TRITON, skip_in_the_interpreter
 
 DTYPES = [torch.float32, torch.float64]
 UNARY = {
@@ -26,7 +27,7 @@ MASK = torch.tensor([[1, 1, 0, 1], [0, 0, 0, 0], [1, 0, 1, 1], [0, 1, 0, 0]]).bo
 
 @pytest.fixture(params=["numba", TRITON])
 def fused(request):
-    return lambda source: hodsl.compile(source, backend=request.param, strategy="sparse")
+    return functools.partial(hodsl.compile, backend=request.param, strategy="sparse")
 
 
 def arguments(dtype):
@@ -139,7 +140,12 @@ def test_nested_shapes(fused, body, function):
     check_messages(fused, body, function, *features([6], [6]))
 
 
+def test_a_message_wider_than_a_tile(fused):
+    check_messages(fused, "tanh(outer(X[i,k], x[k]))", lambda a, b: outer(a, b).tanh(), *features([40], [50]))
+
+
 def test_a_message_too_large_for_the_stack(fused):
+    skip_in_the_interpreter(fused.keywords["backend"])
     check_messages(fused, "tanh(outer(X[i,k], x[k]))", lambda a, b: outer(a, b).tanh(), *features([1100], [1000]))
 
 
@@ -162,6 +168,7 @@ def test_memory_layouts(fused, layout):
 
 @pytest.mark.parametrize("width", [64, 100])
 def test_results_large_enough_to_bypass_the_cache(fused, width):
+    skip_in_the_interpreter(fused.keywords["backend"])
     a, b = (torch.randn(30_001, width, requires_grad=True) for _ in range(2))
     found, expected = fused("h[i] = cat(a[i] * b[i], a[i])")(a=a, b=b), torch.cat([a * b, a], -1)
     assert torch.equal(found, expected)

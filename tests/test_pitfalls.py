@@ -10,6 +10,7 @@ from torch import nn
 import hodsl
 from hodsl import MaskedTensor, SparseTensor
 from hodsl.backends.numba.store import compile_kernel
+from tests.devices import skip_in_the_interpreter
 
 REDUCERS = ["sum", "mean", "max", "min", "var", "std", "logsumexp"]
 PRODUCT = "H[i,j] = sum_k A[i,k] * B[k,j]"
@@ -141,6 +142,7 @@ def test_more_hyperedges_than_nodes(rule):
 
 
 def test_every_run_gives_the_same_bits(rule):
+    skip_in_the_interpreter(rule.keywords["backend"])
     count = 100_000
     values, w = torch.randn(count, requires_grad=True), leaf([0.5])
     X = SparseTensor(torch.stack([torch.zeros(count).long(), torch.randperm(count)]), values, shape=(1, count))

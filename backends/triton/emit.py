@@ -28,7 +28,7 @@ _WARPS = {"short": 4, "long": 8, "giant": 8}
 _MOST_LANES = {"short": 128, "long": 256, "giant": 256}
 _FUNCTIONS = [name for name, operator in OPERATORS.items() if operator.derivative and not operator.infix]
 _FUNCTIONS = [name for name in _FUNCTIONS if name not in IN_TRITON]
-_IMPORTS = sorted([*_FUNCTIONS, "div", "total", "finite_or_zero", "sum_lanes", "max_lanes", "min_lanes"])
+_IMPORTS = sorted([*_FUNCTIONS, "div", "total", "bfloat16", "finite_or_zero", "sum_lanes", "max_lanes", "min_lanes"])
 _WORDS = ["triton", "tl", "float", "range", "rows", "chosen", "floats", "integers", "slot", "row", "part", "zero"]
 
 

@@ -72,6 +72,14 @@ def pow(x, p):
 
 
 @triton.jit
+def bfloat16(x):
+    """Rounds to nearest even by itself, since the interpreter's cast only cuts digits off."""
+    bits = x.to(tl.int32, bitcast=True)
+    rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+    return tl.where(x != x, float("nan"), rounded).to(tl.bfloat16)
+
+
+@triton.jit
 def finite_or_zero(x):
     return tl.where(tl.abs(x) < float("inf"), x, 0)
 

@@ -122,6 +122,8 @@ class Tiles:
                 return f"({self.addresses.count(term.messages)}).to(tl.int64)"
             case "reduce":
                 return self.reduce(term, place)
+            case "cast" if term.dtype == torch.bfloat16:
+                return f"bfloat16({self.value(term.args[0], place)})"
             case "cast":
                 return f"{self.value(term.args[0], place)}.to({dtype_name(term.dtype)})"
             case "expand":

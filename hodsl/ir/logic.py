@@ -34,6 +34,7 @@ def order(operator: str, left: Index, right: Index) -> Formula:
     return Order(operator, left, right)
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def negate(formula: Formula) -> Formula:
     match formula:
         case And():
@@ -106,6 +107,7 @@ def implies(known: Formula, goal: Formula) -> bool:
     return (meaning := definition(known)) is not known and implies(meaning, goal)
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def definition(formula: Formula) -> Formula:
     """The formula behind a joined relation; any other formula as it is."""
     if isinstance(formula, Stored) and isinstance(formula.relation, Join):
