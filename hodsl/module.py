@@ -22,7 +22,7 @@ from hodsl.runtime.program import Options, program
 from hodsl.stored import check_format, stamped
 from hodsl.tables.axes import describe
 
-_CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", "scatter", "numba", "triton")}
+CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", "scatter", "numba", "triton")}
 _TOO_DEEP = "a rule is too long or too deeply nested; split it into several statements"
 
 
@@ -43,8 +43,8 @@ class Module(nn.Module):
         if not isinstance(source, str):
             raise HodslError(f"the rules must be a string, not {describe(source)}")
         for option, value in (("strategy", strategy), ("backend", backend)):
-            if value not in _CHOICES[option]:
-                raise HodslError(f"{option} must be one of {', '.join(_CHOICES[option])}, not {value!r}")
+            if value not in CHOICES[option]:
+                raise HodslError(f"{option} must be one of {', '.join(CHOICES[option])}, not {value!r}")
         bindings = {normal_name(name): value for name, value in bindings.items()}
         kinds = tuple((name, _kind(name, value)) for name, value in bindings.items())
         self._rules: dict[str, Any] = {"source": source, "strategy": strategy, "backend": backend, "kinds": kinds}

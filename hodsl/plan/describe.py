@@ -98,9 +98,11 @@ def _operand_facts(operand: Operand, frame: Frame, lowered: Lowered) -> Data:
 def _step(step: Step, backend: str, tables: "_Tables") -> Data:
     tuples = tables.add(step.rows)
     if isinstance(step, Define):
-        kind = "reduction" if rules.outer_reductions(step.value) else "map"
+        operations = [reduction.reducer for reduction in rules.outer_reductions(step.value)]
+        kind = "reduction" if operations else "map"
         strategy, why, backend = step.strategy, step.reason, "scatter" if step.in_blocks else backend
     else:
+        operations = [step.function] if isinstance(step, Invoke) else []
         kind, strategy, why, backend = "call", "sparse", "", "scatter"
     used = list(dict.fromkeys(tables.add(table, "messages") for table in _message_tables(step)))
     return {
@@ -108,6 +110,7 @@ def _step(step: Step, backend: str, tables: "_Tables") -> Data:
         "name": step.name,
         "rule": step_text(step, tables.name),
         "kind": kind,
+        "operations": list(dict.fromkeys(operations)),
         "tuples": tuples,
         "strategy": strategy,
         "why": why,

@@ -80,12 +80,11 @@ def _boxes(plan: Data) -> list[_Box]:
         return [boxes[name] for name in names if name in boxes]
 
     for tensor in plan["inputs"]:
-        detail = tensor["storage"] if tensor["rows"] is None else words.shape(tensor)
+        detail = words.shape(tensor) if tensor["features"] else tensor["storage"]
         add(tensor["name"], _Box("input", tensor["entry"], detail, words.input_summary(tensor)), [], [], [])
     for step in plan["steps"]:
-        target, _, value = step["rule"].partition(" = ")
-        action = value.partition("(")[0] if step["kind"] == "call" else step["strategy"] * (step["kind"] == "reduction")
-        detail = " ".join(filter(None, [action, "" if step["rows"] is None else words.shape(step)]))
+        target = step["rule"].partition(" = ")[0]
+        detail = " · ".join([*step["operations"][:1], *([] if step["rows"] is None else [words.shape(step)])])
         box = _Box(step["kind"], f"{step['step']}: {target}", detail, step["rule"])
         add(step["name"], box, step["reads"], step["tables"], [step["tuples"], *step["needs"]])
     return list(boxes.values())

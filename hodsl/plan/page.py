@@ -20,12 +20,13 @@ _STYLE = """
 & .flow svg {display: block; max-width: none; margin: 0 auto}
 & .key {font-size: 11px; width: 0; min-width: max(100%, 230px); margin-top: 8px; text-align: center}
 & .key span {white-space: nowrap; margin: 0 4px}
-& .facts {flex: 1 1 620px; min-width: 0; overflow-x: auto}
+& .facts {flex: 1 1 560px; min-width: 0; overflow-x: auto}
 & table {border-collapse: collapse; table-layout: auto; border: 0; margin: 0 0 12px; font: inherit; color: inherit}
 & table tbody tr:nth-child(n), & table tbody tr:hover {background: none}
 & table th, & table td {border: 0; padding: 1px 12px 1px 0; text-align: left; vertical-align: baseline; max-width: none}
 & table th {font-weight: 600; white-space: nowrap}
 & table.steps {width: 100%}
+& table.steps th:first-child {width: 1px}
 & table tr.step > * {border-top: 1px solid #8885; padding-top: 5px}
 & table td.below {padding-bottom: 5px; max-width: 0}
 & table .figure {text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums}
@@ -82,7 +83,7 @@ def _heading(plan: Data) -> str:
 
 
 def _steps(plan: Data) -> str:
-    columns = words.columns(plan)
+    columns = [name for name in words.columns(plan) if name in words.FIGURES]
     largest = {key: max((step[key] or 0 for step in plan["steps"]), default=0) for key in _BARS.values()}
     rows = [f"<tr><th>step</th><th>rule</th>{''.join(_cell('th', name, name) for name in columns)}</tr>"]
     for step in plan["steps"]:
@@ -94,7 +95,9 @@ def _steps(plan: Data) -> str:
             f"{''.join(_cell('td', name, cells[name], shares.get(name)) for name in columns)}</tr>"
         )
         listings = [step["code"], *(f"# for the gradients\n{kernel}" for kernel in step["gradient_code"])]
-        below = _quiet(words.remarks(step)) + (_code("code", *listings) if step["code"] else "")
+        how = [f"{name} <b>{escape(cells[name])}</b>" for name in words.CHOICES if cells[name] != "-"]
+        below = f'<div class="quiet">{"&emsp;".join(how)}</div>{_quiet(words.remarks(step))}'
+        below += _code("code", *listings) if step["code"] else ""
         rows.append(f'<tr><td></td><td class="below" colspan="{len(columns) + 1}">{below}</td></tr>')
     if words.has_totals(plan):
         totals = words.totals(plan)

@@ -6,6 +6,7 @@ from typing import Any
 Data = dict[str, Any]
 
 NO_INPUTS = "none were given, so the choices are those for a batch of small sparse graphs"
+CHOICES = ("tuples", "strategy", "backend")
 FIGURES = ("rows", "flops", "memory", "forward", "backward")  # the columns that hold numbers
 
 _SYMBOLS = {
@@ -45,7 +46,9 @@ def shape(part: Data) -> str:
 
 def input_summary(tensor: Data) -> str:
     words = [tensor["storage"]]
-    if tensor["rows"] is not None:
+    if tensor["rows"] is not None and "[" not in tensor["entry"]:
+        words.append(f"shape {tensor['features']}")
+    elif tensor["rows"] is not None:
         words.append(counted(tensor["rows"], "tuples"))
         features = tensor["features"]
         words.append("no values" if features is None else f"features {features}" if features else "a number each")
@@ -69,7 +72,7 @@ def backend_summary(plan: Data) -> str:
 def columns(plan: Data) -> list[str]:
     """Those that follow a step's number and rule."""
     figures = () if plan["graphs"] is None else FIGURES if _is_profiled(plan) else FIGURES[:3]
-    return ["tuples", "strategy", "backend", *figures]
+    return [*CHOICES, *figures]
 
 
 def cells(step: Data) -> dict[str, str]:
