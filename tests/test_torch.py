@@ -275,7 +275,7 @@ def test_compile_with_tuples_made_inside(backend, compiler):
     def step(model, X, edges, ids):
         A = hodsl.SparseTensor(edges, shape=(len(ids), len(ids)), batch=ids)
         X = hodsl.data.k_hop(A, 2).with_values(X.values.sin())
-        return model.blocks[0].rule(X=X, A=A).to_dense().cos()
+        return torch.cos(model.blocks[0].rule(X=X, A=A).to_dense())
 
     model, compiled = Model(backend, nn.Tanh), torch.compile(step, backend=compiler)
     for graphs in range(2, 7):
