@@ -1,6 +1,7 @@
 """The `hodsl` command."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -27,9 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    encoding = sys.stdout.encoding or "utf-8"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a plan has signs that a pipe's encoding may lack
     try:
-        print(output.encode(encoding, "replace").decode(encoding), flush=True)
+        print(output, flush=True)
     except BrokenPipeError:  # the reader has seen enough; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

@@ -120,6 +120,6 @@ def test_a_bad_option_is_named(option, capsys):
 
 def test_from_a_shell_that_knows_only_ascii():
     command, environment = [sys.executable, "-m", "hodsl", "explain", NGNN], os.environ | {"PYTHONIOENCODING": "ascii"}
-    done = subprocess.run(command, cwd=Path(__file__).parent.parent, env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "@kernel" in done.stdout
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, env=environment, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert "@kernel" in done.stdout.decode() and "·" in done.stdout.decode()
