@@ -170,6 +170,8 @@ class Addresses:
         return self._look_up("flags", "holds", formula, cursor)
 
     def row(self, name: str, at: Stored, cursor: Cursor | None) -> str:
+        if cursor and at is cursor.messages.table and not cursor.messages.by:  # they all go to one row, in order
+            return cursor.m
         return "row" if cursor is None and at is self.rows else self._look_up("rows", f"{name}_rows", at, cursor)
 
     def _look_up(self, kind: str, hint: str, of: Formula, cursor: Cursor | None) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 
 def map_slices(apply: Callable[..., Any], count: int, axes: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
@@ -15,3 +17,11 @@ def map_slices(apply: Callable[..., Any], count: int, axes: Sequence[Any], argum
     if isinstance(results[0], tuple):
         return tuple(map(torch.stack, zip(*results))), (0,) * len(results[0])
     return torch.stack(results), 0
+
+
+def is_bare(tensor: Tensor | None) -> bool:
+    """Only `apply` can take off the wrappers of torch.func, which have no memory, and notice a tangent."""
+    try:
+        return tensor is None or (tensor.data_ptr() >= 0 and unpack_dual(tensor).tangent is None)
+    except RuntimeError:
+        return False

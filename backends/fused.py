@@ -9,9 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from hodsl.backends.functions import map_slices
+from hodsl.backends.functions import is_bare, map_slices
 from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.ir.gradients import Backward, backward, differentiable, with_statistics
@@ -105,14 +104,6 @@ class FusedLoop:
 fused: Callable[[Loop, type[Kernel]], FusedLoop] = functools.lru_cache(maxsize=1024)(FusedLoop)
 
 
-def _is_bare(tensor: Tensor | None) -> bool:
-    """Only `apply` can take off the wrappers of torch.func, which have no memory, and notice a tangent."""
-    try:
-        return tensor is None or (tensor.data_ptr() >= 0 and unpack_dual(tensor).tangent is None)
-    except RuntimeError:
-        return False
-
-
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -134,7 +125,7 @@ class _Fused(torch.autograd.Function):
         given = tuple([gradient is not None for gradient in gradients])
         steps, results = ctx.loop.gradient(given, ctx.needs_input_grad[2:])
         known = [*ctx.saved_tensors, *gradients]
-        direct = not torch.is_grad_enabled() and all(map(_is_bare, known))
+        direct = not torch.is_grad_enabled() and all(map(is_bare, known))
         for loop, places in steps:
             operands = [known[place] for place in places]
             known += loop.kernel(ctx.frame, operands) if direct else loop(ctx.frame, *operands)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from hodsl.ir.terms import Loop, Messages, Term, factors, in_order, with_rank
+from hodsl.ir.terms import Loop, Messages, Term, elementwise, factors, in_order, is_const, reduce, with_rank
 
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum", "peak": "maximum"}
 
@@ -58,12 +58,22 @@ def _running_peak(term: Term) -> Term | None:
     return None
 
 
+def _has_messages(reduction: Term) -> Term:
+    return elementwise("gt", reduce("count", reduction.messages, reduction), 0)
+
+
 def is_plain_sum(loop: Loop) -> bool:
     """Whether the loop has one row that only adds messages, so that they can be shared out in fixed parts."""
 
     def adds(term: Term) -> bool:
-        if term.op == "reduce":
-            return term.reducer == "sum" and "reduce" not in term.args[0].ops
-        return term.op == "add" and all(map(adds, term.args))
+        match term.op, term.args:
+            case "reduce", bodies:
+                return term.reducer in ("sum", "count") and not any("reduce" in body.ops for body in bodies)
+            case "mul", (left, right):
+                return ("reduce" not in right.ops and adds(left)) or ("reduce" not in left.ops and adds(right))
+            case "select", (condition, chosen, otherwise):  # a part with no messages adds nothing
+                counts = {with_rank(_has_messages(found), len(term.shape)) for found in reductions_in(chosen)}
+                return counts == {condition} and is_const(otherwise, 0) and adds(chosen)
+        return term.op in ("add", "reshape", "expand") and all(map(adds, term.args))
 
     return not loop.rows.indices and all(adds(term) for _, term in loop.outputs)

@@ -167,8 +167,8 @@ class _Emitter:
                 if not at.indices:
                     return View.dense(self.pointers[name], (), term.shape)
                 position = self.addresses.row(name, at, self.cursor)
-                if position == "row":
-                    self.prefetch(term, f"(row + {PADDING // 2})")
+                if position in ("row", "m"):
+                    self.prefetch(term, f"({position} + {PADDING // 2})")
                 elif not (self.cursor and self.cursor.messages.dense):
                     self.prefetch(term, f"{position[:-1]} + {PADDING}]")
                 offset = self.source.assign(f"{name}_at", f"{position} * {term.size}")

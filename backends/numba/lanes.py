@@ -106,6 +106,7 @@ tanh = _function("tanh", vectors.tanh)
 erf = _function("erf", vectors.erf)
 sin = _function("sin", lambda x: vectors.sine(x, 0))
 cos = _function("cos", lambda x: vectors.sine(x, 1))
+multiply_add = _function("multiply_add", lambda a, b, c: a.call("fmuladd", b, c), 3)
 detach = _function("detach", lambda x: x)
 
 

@@ -17,6 +17,7 @@ from hodsl.ir.terms import (
     Loop,
     Messages,
     Shape,
+    Statistics,
     Term,
     broadcast_shape,
     cast,
@@ -24,6 +25,7 @@ from hodsl.ir.terms import (
     const,
     elementwise,
     expand,
+    factors,
     in_order,
     reduce,
     reshape,
@@ -70,7 +72,9 @@ def backward(loop: Loop, outputs: Collection[str], operands: Collection[str]) ->
         return name
 
     incoming = {name: unique(f"d_{name}") for name, _ in loop.outputs if name in outputs}
-    contributions = _contributions(loop, incoming, operands)
+    normalised = [each for each in loop.statistics if each.of.data.name in operands]
+    moments = [load.data.name for each in normalised for load in (each.mean, each.variance)]
+    contributions = _contributions(loop, incoming, {*operands, *moments})
     row_values: dict[Term, str] = {}
 
     def stored(term: Term) -> Term | None:
@@ -101,8 +105,26 @@ def backward(loop: Loop, outputs: Collection[str], operands: Collection[str]) ->
         if part.dense and (stage := _first_stage(part, loop.rows)):
             (partial,) = run([replace(part, target=Entry(part.target.name, stage))], {}).values()
             contributions[n] = _Contribution(part.target, stage, _load(partial, stage, part.amount))
-    results = run(contributions, {name: load.dtype for name, load in loop.operands.items()})
-    return Backward(incoming, tuple(loop for loop in loops if loop.outputs), results)
+    dtypes = {name: load.dtype for name, load in loop.operands.items()}
+    through = {each.of.data.at.relation for each in normalised}
+    results = run([part for part in contributions if part.target.at.relation not in through], dtypes)
+    contributions = [part for part in contributions if part.target.at.relation in through]
+    contributions += [part for each in normalised for part in _through_statistics(each, results)]
+    results = {name: found for name, found in (results | run(contributions, dtypes)).items() if name in operands}
+    return Backward(incoming, tuple(_reading(new, loop.statistics) for new in loops if new.outputs), results)
+
+
+def _through_statistics(statistics: Statistics, gradients: Mapping[str, str]) -> Iterable[_Contribution]:
+    of, mean, variance, share = statistics
+    for moment in (mean, variance):
+        if name := gradients.get(moment.data.name):
+            each = _load(name, moment.data.at, moment) * share
+            yield _Contribution(of.data, of.data.at, each if moment is mean else (of - mean) * (each * 2))
+
+
+def _reading(loop: Loop, statistics: Iterable[Statistics]) -> Loop:
+    read = [each for each in statistics if {each.mean.data.name, each.variance.data.name} & loop.operands.keys()]
+    return replace(loop, statistics=tuple(read))
 
 
 def _first_stage(part: _Contribution, rows: Stored) -> Stored | None:
@@ -125,7 +147,7 @@ def with_statistics(loop: Loop) -> Loop:
     narrow = [term for term in loop.terms if term.op == "reduce" and term in needed and term.size < widest]
     name = loop.outputs[0][0]
     # No rule can use a name with a space in it.
-    return Loop(loop.rows, loop.outputs + tuple((f"{name} {term.reducer}{n}", term) for n, term in enumerate(narrow)))
+    return replace(loop, outputs=loop.outputs + tuple((f"{name} {t.reducer}{n}", t) for n, t in enumerate(narrow)))
 
 
 def _load(name: str, rows: Stored, like: Term) -> Term:
@@ -206,15 +228,15 @@ def _reverse(seeds: list[tuple[Term, Term]], active: set[Term]) -> Iterable[tupl
 def _summed_to(part: Term, shape: Shape, forward: set[Term]) -> Term:
     """`total(part, shape)`, multiplying narrow factors first, and after the sum where they can be."""
 
-    def factors(term: Term) -> list[Term]:
+    def multiplied(term: Term) -> list[Term]:
         if term.op in ("mul", "expand") and term not in forward:
-            return [factor for arg in term.args for factor in factors(arg)]
+            return [factor for arg in term.args for factor in multiplied(arg)]
         return [term]
 
     def product(terms: list[Term], shape: Shape) -> Term:
         return expand(functools.reduce(operator.mul, sorted(terms, key=lambda t: t.size), const(1, part.dtype)), shape)
 
-    parts = factors(part)
+    parts = multiplied(part)
     if len(parts) > _MOST_FACTORS:
         return total(part, shape)
     after = [factor for factor in parts if broadcast_shape([factor.shape, shape]) == shape]
@@ -263,8 +285,21 @@ def _gather(parts: list[_Contribution]) -> tuple[Stored, dict[str, Term]]:
         amounts[part.target.name, messages].append(_renamed(part.amount, names))
     sums: dict[str, list[Term]] = defaultdict(list)
     for (name, messages), terms in amounts.items():
-        sums[name].append(reduce("sum", messages, _sum(terms)) if messages else _sum(terms))
+        if messages and not messages.by:
+            sums[name] += [_sum_over_all(messages, term) for term in terms]
+        else:
+            sums[name].append(reduce("sum", messages, _sum(terms)) if messages else _sum(terms))
     return rows, {name: _sum(terms) for name, terms in sums.items()}
+
+
+def _sum_over_all(messages: Messages, amount: Term) -> Term:
+    """With the factors that have no index taken out, so that the gradients of a norm's weights share their sums."""
+    parts = factors(amount)
+    inside, after = [part for part in parts if part.free], [part for part in parts if not part.free]
+    if not inside or not after:
+        return reduce("sum", messages, amount)
+    found = reduce("sum", messages, functools.reduce(operator.mul, inside)) * functools.reduce(operator.mul, after)
+    return select(elementwise("gt", reduce("count", messages, amount), 0), expand(found, amount.shape))
 
 
 def _renamed(amount: Term, names: Mapping[Index, Index]) -> Term:

@@ -60,6 +60,14 @@ def root(x: Term) -> Term:
     return select(zero, 0, apply("sqrt", select(zero, 1, x)))
 
 
+def _standardised(x: Term, epsilon: Term) -> Term:
+    def mean(values: Term) -> Term:
+        return total(values, (*x.shape[:-1], 1)) * (1 / x.shape[-1])
+
+    centred = x - mean(x)
+    return centred * (1 / apply("sqrt", mean(centred * centred) + epsilon))
+
+
 def _outer(a: Term, b: Term) -> Term:
     a, b = _vector(a), _vector(b)
     return reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-1], 1, b.shape[-1]))
@@ -160,6 +168,7 @@ OPERATORS: dict[str, Operator] = {
         lambda g, y, a, b: _winner(g, apply("gt", b, a), apply("gt", a, b)),
         usage="minimum(a, b)",
     ),
+    "standardised": Operator(definition=_standardised),
     "flatten": Operator(definition=lambda x: reshape(x, (x.size,)), usage="flatten(x)"),
     "cat": Operator(definition=lambda x, *more: concatenate(map(_vector, (x, *more))), usage="cat(a, b, ...)"),
     "dot": Operator(definition=_dot, usage="dot(a, b)"),

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hodsl.errors import Span
-from hodsl.ir.formulas import Formula, Index, Indices, Stored, distinct, fresh, outside, rename, rename_stored
+from hodsl.ir.formulas import (
+    Entry,
+    Formula,
+    Index,
+    Indices,
+    Stored,
+    distinct,
+    fresh,
+    mentions,
+    outside,
+    rename,
+    rename_stored,
+)
 from hodsl.ir.interning import Interned
 from hodsl.ir.logic import all_of, as_formula, exists, implies, tuples
 
@@ -73,6 +85,10 @@ class Step:
     span: Span  # the user's text that the step comes from
     notes: tuple[str, ...] = field(default=(), compare=False, kw_only=True)  # short lines for the plan
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.name,)
+
 
 @dataclass(frozen=True)
 class Define(Step):
@@ -95,6 +111,56 @@ class Invoke(Step):
     function: str
     arguments: tuple[str, ...]
     messages: Stored | None = None
+
+
+@dataclass(frozen=True)
+class Part(Step):
+    """A part of a module that the compiler has seen into."""
+
+    arguments: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Fetch(Part):
+    """Reads a weight or a submodule of a binding, at each call."""
+
+    path: tuple[str, ...]
+    as_row: bool  # as a tensor with no index
+
+
+@dataclass(frozen=True)
+class Project(Part):
+    """Takes a weight, the sources that its columns from each of `starts` multiply, and any bias."""
+
+    starts: tuple[int, ...]
+
+    @property
+    def weight(self) -> str:
+        return self.arguments[0]
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.arguments[1 : 1 + len(self.starts)]
+
+    @property
+    def bias(self) -> str | None:
+        return next(iter(self.arguments[1 + len(self.starts) :]), None)
+
+
+@dataclass(frozen=True)
+class Lookup(Part):
+    """Takes an embedding's table and the labels."""
+
+
+@dataclass(frozen=True)
+class Moments(Part):
+    """Takes a BatchNorm and a tensor with the rows `of`. The loops that read the results supply their gradients."""
+
+    of: Stored
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return f"{self.name}.mean", f"{self.name}.variance", f"{self.name}.share"
 
 
 ZERO, ONE = Const(0), Const(1)
@@ -181,7 +247,7 @@ def message_table(rows: Stored, reduction: Reduce) -> Stored:
 
 def reads(step: Step) -> tuple[str, ...]:
     """The tensors whose features a step uses."""
-    if isinstance(step, Invoke):
+    if isinstance(step, Invoke | Part):
         return step.arguments
     assert isinstance(step, Define)
     return tuple(dict.fromkeys(node.name for node in walk(step.value) if isinstance(node, Load)))
@@ -196,3 +262,18 @@ def formulas(step: Step) -> Iterator[Formula]:
         match node:
             case Load(at=formula) | Holds(formula) | Reduce(where=formula):
                 yield formula
+
+
+def tested(formulas: Iterable[Formula]) -> set[str]:
+    """The tensors whose values decide which tuples there are."""
+    return {found.name for formula in formulas for found in mentions(formula) if isinstance(found, Entry)}
+
+
+def without_unused(steps: Iterable[Step], results: Mapping[str, Stored]) -> list[Step]:
+    """Modules are called even if nothing reads them, since they may keep statistics."""
+    used, kept = {*results, *tested(results.values())}, []
+    for step in reversed(list(steps)):
+        if step.name in used or isinstance(step, Invoke | Moments):
+            kept.append(step)
+            used.update(reads(step), tested(formulas(step)), [step.function] if isinstance(step, Invoke) else ())
+    return kept[::-1]

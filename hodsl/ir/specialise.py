@@ -1,6 +1,7 @@
 """Turns a step of the rule IR into a loop, once its operands' feature shapes and dtypes are known."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +11,27 @@ from hodsl.ir import rules
 from hodsl.ir.formulas import Entry
 from hodsl.ir.operators import OPERATORS
 from hodsl.ir.reducers import REDUCERS
-from hodsl.ir.rules import Apply, Const, Define, Expr, Holds, Load, Reduce
-from hodsl.ir.terms import Loop, Messages, Shape, ShapeError, Term, cast, const, elementwise, rewriter, select, widened
+from hodsl.ir.rules import Apply, Const, Define, Expr, Holds, Load, Moments, Reduce
+from hodsl.ir.terms import (
+    Loop,
+    Messages,
+    Shape,
+    ShapeError,
+    Statistics,
+    Term,
+    cast,
+    const,
+    elementwise,
+    rewriter,
+    select,
+    widened,
+)
 from hodsl.ir.text import expression_text
 
 Features = Mapping[str, tuple[Shape, torch.dtype]]
 
 
-def specialise(step: Define, features: Features, floating: torch.dtype) -> Loop:
+def specialise(step: Define, features: Features, floating: torch.dtype, moments: Iterable[Moments] = ()) -> Loop:
     """`features` has the dtypes in which the loop reads: `floating`, int64, or a half if `floating` is float32."""
     typed: dict[tuple[Expr, Term | None], Term] = {}
 
@@ -55,7 +69,11 @@ def specialise(step: Define, features: Features, floating: torch.dtype) -> Loop:
         # Guarding only the result would still send 0 * NaN back to the leaves.
         return leaf if needed is None else select(needed, leaf)
 
-    return Loop(step.rows, ((step.name, term(step.value, None)),))
+    def statistics(of: Moments) -> Statistics:
+        places = [(of.arguments[1], of.of), *((name, of.rows) for name in of.outputs)]
+        return Statistics(*(Term("load", (), *features[name], Entry(name, at)) for name, at in places))
+
+    return Loop(step.rows, ((step.name, term(step.value, None)),), tuple(map(statistics, moments)))
 
 
 def _apply(name: str, arguments: list[Term], floating: torch.dtype) -> Term:
@@ -95,4 +113,4 @@ def in_primitives(loop: Loop) -> Loop:
         return definition(*map(visit, term.args)) if definition else None
 
     visit = rewriter(expand)
-    return Loop(loop.rows, tuple((name, visit(term)) for name, term in loop.outputs))
+    return replace(loop, outputs=tuple((name, visit(term)) for name, term in loop.outputs))

@@ -105,12 +105,25 @@ class Term(Interned):
 Operand = Term | float
 
 
+class Statistics(NamedTuple):
+    """Loads of a tensor, its mean and variance over its rows, and one over their number.
+
+    The last three come without gradients. A loop that reads them passes theirs on to the first, in the same kernel.
+    """
+
+    of: Term
+    mean: Term
+    variance: Term
+    share: Term
+
+
 @dataclass(frozen=True, eq=False)
 class Loop(Interned):
     """Computes named tensors that have the same rows."""
 
     rows: Stored
     outputs: tuple[tuple[str, Term], ...]
+    statistics: tuple[Statistics, ...] = ()
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -119,7 +132,8 @@ class Loop(Interned):
     @cached_property
     def operands(self) -> dict[str, Term]:
         """One load of each tensor that the loop reads."""
-        return {term.data.name: term for term in self.terms if term.op == "load"}
+        loads = [*(term for term in self.terms if term.op == "load"), *(t for each in self.statistics for t in each)]
+        return {term.data.name: term for term in loads}
 
 
 def in_order(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda _: True) -> list[Term]:

@@ -21,7 +21,7 @@ from hodsl.ir.formulas import (
     conjuncts,
 )
 from hodsl.ir.logic import definition, opened
-from hodsl.ir.rules import Apply, Const, Define, Expr, Holds, Invoke, Load, Reduce, Step, walk
+from hodsl.ir.rules import Apply, Const, Define, Expr, Holds, Invoke, Load, Lookup, Moments, Project, Reduce, Step, walk
 
 Namer = Callable[[Relation], str]
 
@@ -120,6 +120,14 @@ def _softmax_weight(total: Expr) -> Expr | None:
 def step_text(step: Step, namer: Namer = _unnamed) -> str:
     if isinstance(step, Define):
         value = expression_text(step.value, namer)
+    elif isinstance(step, Project):
+        entries = [entry_text(name, step.rows.indices) for name in step.sources]
+        columns = [f"{step.weight}[:,{start}:]" if start else step.weight for start in step.starts]
+        value = " + ".join([*(f"{w} @ {entry}" for w, entry in zip(columns, entries)), *filter(None, [step.bias])])
+    elif isinstance(step, Lookup):
+        value = f"{step.arguments[0]}[{entry_text(step.arguments[1], step.rows.indices)}]"
+    elif isinstance(step, Moments):
+        value = f"moments({step.arguments[0]}, {entry_text(step.arguments[1], step.of.indices)})"
     else:
         assert isinstance(step, Invoke)
         arguments = ", ".join(entry_text(name, (step.messages or step.rows).indices) for name in step.arguments)

@@ -55,7 +55,7 @@ def symbolic(program: Program, options: Options) -> Data:
         options.width or _TYPICAL_WIDTH,
         backend,
     )
-    lowered, driver = program.planned(signature, sizes, options.strategy, backend)
+    lowered, driver = program.planned(signature, sizes, options.strategy)
     return _describe(program.names, lowered, driver, backend, None) | {"why_backend": why, "graphs": None}
 
 
@@ -88,10 +88,9 @@ def _operand(tensor: Tensor, lowered: Lowered) -> Data:
 
 def _operand_facts(operand: Operand, frame: Frame, lowered: Lowered) -> Data:
     tensor = operand.tensor
-    leading = 1 if operand.pattern else len(tensor.domains) or int(tensor.origin == "input")
     return {
         "rows": frame.pattern(lowered.facts[tensor].rows.relation).count,
-        "features": None if operand.values is None else list(operand.values.shape[leading:]),
+        "features": None if operand.values is None else list(operand.features),
     } | ({"storage": "masked"} if operand.sides else {})
 
 
@@ -115,7 +114,7 @@ def _step(step: Step, backend: str, tables: "_Tables") -> Data:
         "strategy": strategy,
         "why": why,
         "backend": backend,
-        "reads": list(rules.reads(step)),
+        "reads": list(dict.fromkeys(name.partition(".")[0] for name in rules.reads(step))),
         "needs": tables.needed_by(rules.formulas(step)),
         "tables": used,
         "notes": list(step.notes),
@@ -185,7 +184,7 @@ class _Tables:
 def step_facts(step: Step, ran: Ran, frame: Frame) -> Data:
     """What only a run can tell."""
     rows, *features = ran.result.shape
-    facts: Data = {"rows": rows, "features": features, "memory": ran.result.nbytes}
+    facts: Data = {"rows": rows, "features": features, "memory": ran.result.nbytes, "flops": ran.flops}
     if tables := set(_message_tables(step)):
         facts["messages"] = sum(frame.pattern(table.relation).count for table in tables)
     if ran.variant:

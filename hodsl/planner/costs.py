@@ -44,6 +44,8 @@ class Rates(NamedTuple):
     dense: float  # one masked elementwise operation on a padded block
     step: float  # running a step at all
     masked_step: float  # the same on padded blocks
+    linear: float = 0.018  # one weight of a linear map, on one row
+    open_from: float = 2**15  # numbers in a module's argument; on fewer, torch's own call is the quicker
 
 
 # By whether the device is a CPU, and whether the backend fuses. A GPU's are estimates from an H100's data sheet.
@@ -51,7 +53,18 @@ RATES = {
     (True, False): Rates(1.2, visit=10, table=20, block=3, matmul=0.05, dense=2, step=100e3, masked_step=400e3),
     (True, True): Rates(0.06, visit=3, table=20, block=3, matmul=0.05, dense=2, step=100e3, masked_step=400e3),
     (False, False): Rates(0.02, visit=0.05, table=0.5, block=0.03, matmul=1e-4, dense=0.02, step=1e5, masked_step=5e5),
-    (False, True): Rates(1e-3, visit=0.02, table=0.5, block=0.03, matmul=1e-4, dense=0.02, step=1e5, masked_step=5e5),
+    (False, True): Rates(
+        1e-3,
+        visit=0.02,
+        table=0.5,
+        block=0.03,
+        matmul=1e-4,
+        dense=0.02,
+        step=1e5,
+        masked_step=5e5,
+        linear=2e-4,
+        open_from=2**22,
+    ),
 }
 
 

@@ -1,25 +1,21 @@
 """Splits lowered steps so that each is one loop over its rows, and chooses how each is computed."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from hodsl.ir import rules
-from hodsl.ir.formulas import GRAPH, Entry, Formula, Indices, Relation, Stored, distinct, mentions
+from hodsl.ir.formulas import GRAPH, Formula, Indices, Relation, Stored, distinct
 from hodsl.ir.logic import all_of, as_formula, project, tuples
 from hodsl.ir.rules import Apply, Define, Expr, Holds, Load, Reduce, Step, needed_messages
 from hodsl.planner import products
 from hodsl.planner.costs import Cost, CostModel
-from hodsl.planner.sizes import Sizes
 
 _MOST_INDICES_SEARCHED = 4  # beyond this, only the most promising index is tried first
 
 
-def plan_steps(
-    steps: Iterable[Step], results: Mapping[str, Stored], taken: Iterable[str], sizes: Sizes, strategy: str
-) -> tuple[Step, ...]:
-    steps = _without_unused(steps, results)
-    planner = _Planner(steps, set(taken), CostModel(sizes), strategy)
+def plan_steps(steps: list[Step], taken: set[str], model: CostModel, strategy: str) -> tuple[Step, ...]:
+    planner = _Planner(steps, taken, model, strategy)
     for step in steps:
         if isinstance(step, Define):
             planner.define(step)
@@ -28,23 +24,10 @@ def plan_steps(
     return tuple(planner.steps)
 
 
-def _without_unused(steps: Iterable[Step], results: Mapping[str, Stored]) -> list[Step]:
-    """Modules are called even if nothing reads them, since they may keep statistics."""
-
-    def tested(formulas: Iterable[Formula]) -> set[str]:
-        return {found.name for formula in formulas for found in mentions(formula) if isinstance(found, Entry)}
-
-    used, kept = {*results, *tested(results.values())}, []
-    for step in reversed(list(steps)):
-        if step.name in used or not isinstance(step, Define):
-            kept.append(step)
-            used.update(rules.reads(step), tested(rules.formulas(step)))
-    return kept[::-1]
-
-
 def _identity(rows: Stored, expr: Expr) -> tuple[Relation, Expr]:
     """The same for expressions that differ only in the names of indices and their places in the text."""
 
+    @functools.cache
     def canonical(expr: Expr, depth: int) -> Expr:
         if isinstance(expr, Apply):
             return Apply(expr.operator, tuple(canonical(argument, depth) for argument in expr.arguments))

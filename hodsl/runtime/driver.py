@@ -1,7 +1,8 @@
 """Generates the function that calls a program's steps in turn."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hodsl.backends.source import Source, load
@@ -9,11 +10,14 @@ from hodsl.errors import Span, one_line
 from hodsl.grammar import syntax
 from hodsl.ir import rules
 from hodsl.ir.formulas import MASK_TESTS, Entry, Join, Test, atoms, mentions
-from hodsl.ir.rules import Define, Invoke, Step
+from hodsl.ir.rules import Define, Fetch, Invoke, Lookup, Moments, Project, Step
 from hodsl.ir.text import step_text
 from hodsl.lowering.lower import Lowered
 from hodsl.lowering.names import Names
+from hodsl.runtime.layer_steps import LookupStep, MomentsStep, ProjectStep
 from hodsl.runtime.steps import CallStep, LoopStep, NotAMask, Watch
+
+_PARTS: dict[type, Callable] = {Project: ProjectStep, Lookup: LookupStep, Moments: MomentsStep}
 
 
 class Driver(NamedTuple):
@@ -25,25 +29,44 @@ class Driver(NamedTuple):
     rewrites: tuple[str, ...] = ()  # what the passes did, a line each, for the plan
 
 
+def shown(steps: Iterable[Step]) -> tuple[Step, ...]:
+    """The steps that compute something."""
+    return tuple(step for step in steps if not isinstance(step, Fetch))
+
+
 def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend: str) -> Driver:
     results = [lowered.facts[tensor].values or "" for tensor in names.results]
     tensors = tuple(tensor.name for tensor in names.operands if lowered.facts[tensor].values)
-    functions = tuple(dict.fromkeys(step.function for step in steps if isinstance(step, Invoke)))
-    readers = Counter([*results, *tensors, *(name for step in steps for name in rules.reads(step))])
-    last_read = {name: n for n, step in enumerate(steps) for name in (step.name, *rules.reads(step))}
+    made = {name: step for step in steps for name in step.outputs}
+    arguments = [_arguments(step, made) for step in steps]
+    used = [name for each in arguments for name in each]
+    functions = tuple(dict.fromkeys(name for name in used if name not in made and name not in tensors))
+    readers = Counter([*results, *tensors, *used])
+    last_read = {name: n for n, step in enumerate(steps) for name in (*step.outputs, *arguments[n])}
     weak = frozenset(tensor.name for tensor in names.operands if tensor.origin == "bound" and not tensor.domains)
     internal = frozenset(step.name for step in steps if isinstance(step, Define) and step.internal)
     # A temporary may be a view of an input.
     fresh = {step.name for step in steps if isinstance(step, Define) and backend != "scatter" and not step.in_blocks}
     checks = _checks(names, lowered, steps)
-    source = Source(["run", "forward", *(f"step_{n + 1}" for n in range(len(steps)))])
-    variables = {name: source.name(name) for name in (*tensors, *functions, *(step.name for step in steps))}
-    namespace: dict[str, Any] = {}
+    labels = {step.name: f"step_{n}" for n, step in enumerate(shown(steps), start=1)}
+    source = Source(["run", "forward", "fetch", *labels.values()])
+    variables = {name: source.name(name) for name in (*tensors, *functions, *made)}
+    namespace: dict[str, Any] = {"fetch": _fetch}
+
+    def listed(names: Iterable[str]) -> str:
+        return ", ".join(map(variables.__getitem__, names))
 
     def check(name: str) -> None:
         for action in checks.get(name, ()):
             namespace[function := source.name(f"watch_{name}")] = action
             source.line(f"{function}(run, {variables[name]})")
+
+    def runner(step: Step) -> Callable:
+        if isinstance(step, Invoke):
+            return CallStep(step, [readers[name] > 1 or name not in fresh for name in step.arguments])
+        if isinstance(step, Define):
+            return LoopStep(step, backend, weak, internal, _arguments(step, made), _moments(step, made))
+        return _PARTS[type(step)](step)
 
     for name in tensors:
         check(name)
@@ -51,22 +74,39 @@ def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend
     for n, step in enumerate(steps):
         if statement is not (statement := _statement_of(names, step.span)):
             source.line(f"# line {statement.span.line}: {one_line(statement.span.text)}")
-        arguments = list(rules.reads(step))
-        if isinstance(step, Invoke):
-            namespace[f"step_{n + 1}"] = CallStep(step, [readers[name] > 1 or name not in fresh for name in arguments])
-            arguments.insert(0, step.function)
-        elif isinstance(step, Define):
-            namespace[f"step_{n + 1}"] = LoopStep(step, backend, weak, internal)
-        call = f"step_{n + 1}({', '.join(['run', *map(variables.__getitem__, arguments)])})"
-        source.line(f"{variables[step.name]} = {call}  # {step_text(step)}")
+        if isinstance(step, Fetch):
+            source.line(
+                f"{listed(step.outputs)} = fetch({listed(step.arguments)}, {step.path!r}){'[None]' * step.as_row}"
+            )
+            continue
+        namespace[labels[step.name]] = runner(step)
+        call = f"{labels[step.name]}(run{', ' * bool(arguments[n])}{listed(arguments[n])})"
+        source.line(f"{listed(step.outputs)} = {call}  # {step_text(step)}")
         check(step.name)
-        done = [name for name, last in last_read.items() if last == n and name not in (*results, *tensors)]
+        done = [name for name, last in last_read.items() if last == n and name in labels and name not in results]
         if done and n + 1 < len(steps):
-            source.line(f"del {', '.join(map(variables.__getitem__, done))}")
-    source.line(f"return ({', '.join(map(variables.__getitem__, results))},)")
-    parameters = ", ".join(["run", *map(variables.__getitem__, tensors + functions)])
-    code = "\n".join([f"def forward({parameters}):", *source.lines]) + "\n"
-    return Driver(steps, code, load(code, "forward", namespace), functions, bool(checks))
+            source.line(f"del {listed(done)}")
+    source.line(f"return ({listed(results)},)")
+    code = (
+        "\n".join([f"def forward({', '.join(filter(None, ['run', listed(tensors + functions)]))}):", *source.lines])
+        + "\n"
+    )
+    return Driver(shown(steps), code, load(code, "forward", namespace), functions, bool(checks))
+
+
+def _fetch(module: Any, path: tuple[str, ...]) -> Any:
+    return functools.reduce(getattr, path, module)
+
+
+def _moments(step: Define, made: Mapping[str, Step]) -> list[Moments]:
+    return list(dict.fromkeys(maker for name in rules.reads(step) if isinstance(maker := made.get(name), Moments)))
+
+
+def _arguments(step: Step, made: Mapping[str, Step]) -> tuple[str, ...]:
+    if isinstance(step, Define):
+        more = [name for moments in _moments(step, made) for name in (moments.arguments[1], *moments.outputs)]
+        return tuple(dict.fromkeys([*rules.reads(step), *more]))
+    return (step.function, *step.arguments) if isinstance(step, Invoke) else rules.reads(step)
 
 
 def _statement_of(names: Names, span: Span) -> syntax.Statement:

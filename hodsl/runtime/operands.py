@@ -1,5 +1,6 @@
 """Takes each input of a call apart into its tuples and its features, whatever its storage."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -56,10 +57,14 @@ class Operand:
         return holder.device
 
     @property
+    def features(self) -> tuple[int, ...]:
+        leading = 1 if self.pattern else len(self.tensor.domains) or int(self.tensor.origin == "input")
+        return () if self.values is None else tuple(self.values.shape[leading:])
+
+    @property
     def width(self) -> int:
         """How many numbers a tuple holds."""
-        leading = 1 if self.pattern else len(self.tensor.domains) or int(self.tensor.origin == "input")
-        return 1 if self.values is None else self.values.shape[leading:].numel()
+        return math.prod(self.features)
 
 
 def _from_torch_sparse(value: torch.Tensor) -> tuple[Pattern, torch.Tensor | None]:

@@ -4,11 +4,12 @@ import functools
 from typing import NamedTuple
 
 from hodsl.grammar.parser import parse
-from hodsl.ir.rules import Step
+from hodsl.ir.rules import Step, without_unused
 from hodsl.lowering.lower import Callee, Lowered, Signature, lower
 from hodsl.lowering.names import Kind, resolve
+from hodsl.passes.draft import Insight
 from hodsl.planner.sizes import Sizes
-from hodsl.runtime.driver import Driver, make_driver
+from hodsl.runtime.driver import Driver, make_driver, shown
 
 
 class Options(NamedTuple):
@@ -28,14 +29,23 @@ class Program:
         self._lowered = functools.lru_cache(maxsize=64)(functools.partial(lower, self.names))
         self._driver = functools.lru_cache(maxsize=64)(self._make_driver)
 
-    def _planned(self, signature: Signature, sizes: Sizes, strategy: str, backend: str) -> tuple[Lowered, Driver]:
-        from hodsl.planner.steps import plan_steps  # SymPy is slow to import
+    def _planned(
+        self, signature: Signature, sizes: Sizes, strategy: str, insight: Insight | None = None
+    ) -> tuple[Lowered, Driver]:
+        # SymPy is slow to import.
+        from hodsl.passes.pipeline import optimise
+        from hodsl.planner.costs import CostModel
+        from hodsl.planner.steps import plan_steps
 
-        lowered = self._lowered(signature)
+        lowered, model = self._lowered(signature), CostModel(sizes)
         results = {facts.values or "": facts.rows for facts in map(lowered.facts.__getitem__, self.names.results)}
-        steps = plan_steps(lowered.steps, results, lowered.taken, sizes, strategy)
+        draft, taken, rewrites = without_unused(lowered.steps, results), set(lowered.taken), list[str]()
+        if insight:
+            draft, rewrites = optimise(draft, results, taken, insight, model)
+        steps = plan_steps(draft, taken, model, strategy)
         # Other sizes mostly give the same steps, and so the same driver, for other reasons.
-        return lowered, self._driver(signature, steps, backend)._replace(steps=steps)
+        driver = self._driver(signature, steps, sizes.backend)
+        return lowered, driver._replace(steps=shown(steps), rewrites=tuple(rewrites))
 
     def _make_driver(self, signature: Signature, steps: tuple[Step, ...], backend: str) -> Driver:
         return make_driver(self.names, self._lowered(signature), steps, backend)

@@ -11,6 +11,8 @@ from hodsl.backends.choice import choose_backend
 from hodsl.errors import error_at
 from hodsl.ir.formulas import Given
 from hodsl.lowering.lower import Lowered, Signature, Storage
+from hodsl.passes.draft import Insight
+from hodsl.passes.layers import Layers
 from hodsl.planner.sizes import DomainSize, Sizes, rounded
 from hodsl.runtime.domains import Batch, Domains, is_per_graph
 from hodsl.runtime.driver import Driver
@@ -40,15 +42,17 @@ class Setting:
     memo: dict[Any, Any] | None  # a shortcut to the tables, unless they depend on values
 
 
-def find_setting(program: Program, operands: Sequence[Operand], batch: Batch, options: Options) -> Setting:
+def find_setting(
+    program: Program, operands: Sequence[Operand], batch: Batch, options: Options, layers: Layers
+) -> Setting:
     patterns = [operand.pattern for operand in operands if operand.pattern]
     if all(pattern.transient for pattern in patterns):
-        return _work_out(program, operands, batch, options)
-    key = (program, options, batch, *[operand.kind for operand in operands])
-    return cached(key, patterns, lambda: _work_out(program, operands, batch, options))
+        return _work_out(program, operands, batch, options, layers)
+    key = (program, options, layers, batch, *[operand.kind for operand in operands])
+    return cached(key, patterns, lambda: _work_out(program, operands, batch, options, layers))
 
 
-def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, options: Options) -> Setting:
+def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, options: Options, layers: Layers) -> Setting:
     for operand in operands:
         check_operand(operand)
     domains = Domains(operands, program.names.shared, batch)
@@ -68,7 +72,8 @@ def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, optio
     floats = [op.values.dtype for op in inputs if op.values is not None and op.values.is_floating_point()]
     backend, why = choose_backend(options.backend, domains.device)
     sizes = _sizes(domains, first_with, max(1, options.width, *(operand.width for operand in inputs)), backend)
-    lowered, driver = program.planned(Signature(tuple(storages), options.bindings), sizes, options.strategy, backend)
+    insight = None if backend == "scatter" else _insight(operands, layers)
+    lowered, driver = program.planned(Signature(tuple(storages), options.bindings), sizes, options.strategy, insight)
     return Setting(
         device=domains.device,
         graphs=domains.graphs,
@@ -84,6 +89,17 @@ def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, optio
         driver=driver,
         memo=None if driver.tests_values else {},
     )
+
+
+def _insight(operands: Sequence[Operand], layers: Layers) -> Insight | None:
+    """None where precisions are mixed or half, since then the places where results are rounded would show."""
+    valued = [(operand, operand.values.dtype) for operand in operands if operand.values is not None]
+    dtypes = {dtype for _, dtype in valued if dtype.is_floating_point}
+    dtypes |= {layer.dtype for _, found in layers for layer in found if layer.dtype}
+    if dtypes not in ({torch.float32}, {torch.float64}):
+        return None
+    features = tuple((operand.tensor.name, operand.features, dtype.is_floating_point) for operand, dtype in valued)
+    return Insight(dtypes.pop(), features, layers)
 
 
 def _check_graph_rows(operand: Operand, graphs: int) -> None:

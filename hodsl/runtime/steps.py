@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,8 @@ from hodsl.backends.fused import fused
 from hodsl.backends.masked import MaskedEmitter
 from hodsl.backends.scatter import ScatterEmitter
 from hodsl.errors import HodslError, Span, error_at
-from hodsl.ir import rules
 from hodsl.ir.formulas import Entry
-from hodsl.ir.rules import Define, Invoke
+from hodsl.ir.rules import Define, Invoke, Moments
 from hodsl.ir.specialise import in_primitives, specialise
 from hodsl.ir.terms import HALVES, Loop, Messages, cast
 from hodsl.runtime.callees import first_layer, is_stock, takes
@@ -34,6 +33,7 @@ class Ran(NamedTuple):
     result: Tensor
     variant: Variant | None = None
     function: Any = None
+    flops: int | None = None
 
 
 @dataclass
@@ -57,13 +57,21 @@ class Variant:
 
 
 class LoopStep:
-    def __init__(self, step: Define, backend: str, weak: frozenset[str], internal: frozenset[str]) -> None:
+    def __init__(
+        self,
+        step: Define,
+        backend: str,
+        weak: frozenset[str],
+        internal: frozenset[str],
+        names: tuple[str, ...],
+        moments: Sequence[Moments],
+    ) -> None:
         """Operands that are `weak` when scalar, or `internal`, do not decide the result's precision."""
         self.step, self.weak, self.internal = step, weak, internal
         self.repair = BACKENDS[backend].repair
         self.backend = "scatter" if step.in_blocks else backend
         self.kernel = BACKENDS[self.backend].kernel
-        self.names = rules.reads(step)
+        self.names, self.moments = names, moments
         self.variants: dict[tuple, Variant] = {}
 
     def __call__(self, run: Run, *operands: Tensor) -> Tensor:
@@ -95,12 +103,13 @@ class LoopStep:
         dtypes = {name: floating if operand.is_floating_point() else torch.int64 for name, operand in named.items()}
         if halves := self.kernel and self.kernel.halves and floating == torch.float32:
             dtypes |= {name: operand.dtype for name, operand in named.items() if operand.dtype in HALVES}
-        loop = specialise(self.step, {name: (tuple(named[name].shape[1:]), dtypes[name]) for name in named}, floating)
+        features = {name: (tuple(named[name].shape[1:]), dtypes[name]) for name in named}
+        loop = specialise(self.step, features, floating, self.moments)
         ((name, result),) = loop.outputs
         dtype = nominal if result.dtype.is_floating_point and not self.step.internal else result.dtype
         function: Callable[..., Any]
         if self.kernel:
-            loop = in_primitives(Loop(loop.rows, ((name, cast(result, dtype) if halves else result),)))
+            loop = in_primitives(replace(loop, outputs=((name, cast(result, dtype) if halves else result),)))
             function = kernels = fused(loop, self.kernel)
             code = kernels.code
         else:

@@ -1,0 +1,64 @@
+"""The steps at run time that stand for parts of a module that the compiler has seen into."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hodsl.backends.linear import project
+from hodsl.errors import error_at
+from hodsl.ir.rules import Lookup, Moments, Project
+from hodsl.runtime.steps import Ran, Run
+
+
+class ProjectStep:
+    def __init__(self, step: Project) -> None:
+        self.starts = step.starts
+
+    def __call__(self, run: Run, weight: Tensor, *others: Tensor) -> Tensor:
+        sources, bias = others[: len(self.starts)], others[len(self.starts) :]
+        result = project(weight, bias[0] if bias else None, sources, self.starts)
+        if run.trace is not None:
+            run.trace(Ran(result, flops=2 * len(weight) * sum(source.numel() for source in sources)))
+        return result
+
+
+class LookupStep:
+    def __init__(self, step: Lookup) -> None:
+        self.span = step.span
+
+    def __call__(self, run: Run, table: Tensor, labels: Tensor) -> Tensor:
+        try:
+            result = F.embedding(labels.long(), table)
+        except IndexError:
+            problem = f"the labels run from {int(labels.min())} to {int(labels.max())}"
+            raise error_at(problem, [self.span], f"this embedding takes 0 to {len(table) - 1}") from None
+        if run.trace is not None:
+            run.trace(Ran(result))
+        return result
+
+
+class MomentsStep:
+    """A batch's mean and variance, and each row's share of them. It updates the running ones as BatchNorm would."""
+
+    def __init__(self, step: Moments) -> None:
+        self.span = step.span
+
+    def __call__(self, run: Run, norm: nn.BatchNorm1d, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values, rows = values.detach(), len(values)
+        if rows == 1:
+            problem = "BatchNorm needs more than one row to train on, and has one"
+            raise error_at(problem, [self.span], "use a larger batch, or call .eval()")
+        momentum = norm.momentum
+        running: tuple[Tensor | None, ...] = None, None
+        if norm.training and norm.track_running_stats:
+            running = norm.running_mean, norm.running_var
+            if norm.num_batches_tracked is not None:
+                norm.num_batches_tracked.add_(1)
+                momentum = 1 / float(norm.num_batches_tracked) if momentum is None else momentum
+        if rows:
+            mean, variance = torch.batch_norm_update_stats(values, running[0], running[1], momentum or 0.0)
+        else:
+            mean = variance = values.new_zeros(values.shape[1])
+        if run.trace is not None:
+            run.trace(Ran(mean[None], flops=3 * values.numel()))
+        return mean[None], variance[None], values.new_full((1,), 1 / max(rows, 1))
