@@ -5,7 +5,7 @@ Torch's BLAS uses half the vector width on AMD processors, and cannot read the p
 
 import array
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -67,6 +67,15 @@ def _run(kernel: int, rows: int, share: int, tensors: list[Tensor]) -> None:
     threads.run(kernel, job.buffer_info()[0], min(threads.available(), -(-rows // share)))
 
 
+def _panels(width: int, lanes: int) -> Iterator[tuple[int, int, int]]:
+    """Ranges that cover `width`, in powers of two: LLVM takes any other vector apart when it is kept across a loop."""
+    begin = 0
+    while begin < width:
+        if (end := width - (width - begin) % lanes) > begin:
+            yield begin, end, lanes
+        begin, lanes = end, lanes // 2
+
+
 class _Kernel(Source):
     """The threads take `first:last` of the rows at a time."""
 
@@ -77,12 +86,15 @@ class _Kernel(Source):
         assert registers
         sums, across, size = registers
         lanes = size // dtype.itemsize
-        self.wide = min(across * lanes, width)
+        self.wide = min(across * lanes, 1 << width.bit_length() - 1)
         self.tall = min(sums // -(-self.wide // lanes), _MOST_TALL)
         for slot, name in enumerate(pointers, start=3):
             self.line(f"{name} = pointer(job[{slot}], {self.dtype})")
-        self.line("while (first := claim(job, 2, job[1])) < job[0]:")
+        self.line("while True:")
         self.depth += 1
+        self.line("first = claim(job, 2, job[1])")
+        with self.block("if first >= job[0]:"):
+            self.line("break")
         self.line("last = min(first + job[1], job[0])")
 
     def tiles(self, start: str, products: Sequence[tuple[str, str, str]], target: str) -> None:
@@ -90,10 +102,7 @@ class _Kernel(Source):
 
         A product is the range of k, and where its left and its right factor are.
         """
-        whole = self.width - self.width % self.wide
-        for begin, end, lanes in [(0, whole, self.wide), (whole, self.width, self.width - whole)][
-            : 1 + (whole < self.width)
-        ]:
+        for begin, end, lanes in _panels(self.width, self.wide):
             with self.block(f"for column in range({begin}, {end}, {lanes}):"):
                 sums = {f"r{n}": self.name("sum", numbered=True) for n in range(self.tall)}
                 for row, total in sums.items():
@@ -143,12 +152,13 @@ def _correlating(height: int, width: int, dtype: torch.dtype) -> int:
         kernel.line("parts[cell] = 0")
     with kernel.block(f"for low in range(first, last, {_ROWS_AT_ONCE}):"):
         kernel.line(f"high = min(low + {_ROWS_AT_ONCE}, last)")
-        for column in range(0, height, 128):
-            lanes, cell = min(128, height - column), f"parts, part + {height * width + column}"
-            total = kernel.assign("total", f"load({cell}, {lanes})", numbered=True)
-            with kernel.block("for k in range(low, high):"):
-                kernel.line(f"{total} = {total} + load(gradient, k * {height} + {column}, {lanes})")
-            kernel.line(f"store({cell}, {lanes}, {total})")
+        for begin, end, lanes in _panels(height, 128):
+            with kernel.block(f"for column in range({begin}, {end}, {lanes}):"):
+                cell = f"parts, part + {height * width} + column, {lanes}"
+                total = kernel.assign("total", f"load({cell})", numbered=True)
+                with kernel.block("for k in range(low, high):"):
+                    kernel.line(f"{total} = {total} + load(gradient, k * {height} + column, {lanes})")
+                kernel.line(f"store({cell}, {total})")
         with kernel.block(f"for tile in range({tiles}):"):
             kernel.rows_from(f"tile * {kernel.tall}", str(height))
             with kernel.block(f"for ahead in range(high + tile, high + {_ROWS_AT_ONCE}, {tiles}):"):
