@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -72,9 +71,12 @@ def compare(molecules: Molecules, count: int, rounds: int) -> Iterator[str]:
     expected = np.bincount(out, distances[left], len(distances))
     np.testing.assert_array_equal(steps["hodsl"](), expected)
     seconds = median_seconds(steps, rounds, CPU)
-    if importlib.util.find_spec("pygho"):
-        results = (step := pygho_step(molecules, count))()
-        tables = [(graph.tuplefeat, *graph["X___X___1___A___0___acd"][:2]) for graph in results]
+    try:
+        step = pygho_step(molecules, count)
+    except ImportError as error:
+        yield f"PyGHO is left out: {error}"
+    else:
+        tables = [(graph.tuplefeat, *graph["X___X___1___A___0___acd"][:2]) for graph in step()]
         sums = [torch.zeros_like(values).index_add_(0, to, values[source]) for values, to, source in tables]
         np.testing.assert_array_equal(torch.cat(sums), expected)
         seconds |= median_seconds({"PyGHO": step}, 1 + rounds // 10, CPU)
