@@ -13,6 +13,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 import hodsl
 from hodsl import HodslError, SparseTensor
 from hodsl.data import adjacency, all_pairs, edge_rooted, k_hop, resistance
+from hodsl.tables import limits
 
 
 def graph(nodes, edges, both_ways=False):
@@ -174,6 +175,7 @@ def test_tuples_sampled_in_inference_mode_can_be_trained_on():
         (lambda: k_hop(graph(10**5, [(0, n) for n in range(10**5)], both_ways=True), 2), "fewer hops"),
     ],
 )
-def test_bad_input_is_named(sample, message):
+def test_bad_input_is_named(sample, message, monkeypatch):
+    monkeypatch.setattr(limits, "_memory", lambda device: 1e8)
     with pytest.raises(HodslError, match=message):
         sample()

@@ -18,7 +18,7 @@ from hodsl.errors import HodslError
 from hodsl.tables.axes import Axis
 from hodsl.tables.limits import TableError, check_size
 from hodsl.tables.patterns import Pattern, intern
-from hodsl.tables.search import common_children, offsets, sorted_distinct, spread, take
+from hodsl.tables.search import common_children, offsets, reach, sorted_distinct, spread, take
 from hodsl.tensors import SparseTensor
 
 _ROW_BYTES = 64  # what a candidate tuple takes while it is sorted
@@ -40,9 +40,11 @@ def edge_rooted(graph: Any, hops: int, *, num_nodes: int | None = None, batch: T
     with _sampling("edge_rooted"):
         edges, hops = edges_of(graph, num_nodes, batch), _checked_hops(hops)
         pairs, lengths = _within(edges, hops)
-        ends, members = _follow(pairs, edges.coordinates.flatten())
-        ends = ends % max(edges.count, 1)
-        (i, j, k), _ = _distinct([*(take(end, ends) for end in edges.coordinates), members], edges.axes[0])
+        level, ends = pairs.level((0, 1)), pairs.parents((0,), [edges.coordinates.T.flatten()])
+        check_size(total := int(level.child_counts(ends).sum()), _ROW_BYTES, edges.device)
+        ends, (members,) = common_children([level], [ends], total)
+        roots = [take(column, ends >> 1) for column in edges.coordinates]
+        i, j, k = _distinct([*roots, take(level.coordinates, members)], edges.axes[0])
         lengths = torch.nn.functional.pad(lengths, (1, 0), value=hops + 1)
         distances = torch.stack([take(lengths, pairs.find([end, k]) + 1) for end in (i, j)], 1)
         return SparseTensor.of(_sorted_pattern([i, j, k], edges.axes[0]), distances)
@@ -59,7 +61,9 @@ def all_pairs(
     with _sampling("all_pairs"):
         edges = edges_of(graph, num_nodes, batch)
         pairs = _AllPairs(edges.axes[0])
-        distances = pairs.distances(edges, None if hops is None else _checked_hops(hops))
+        near, lengths = _within(edges, pairs.axis.size if hops is None else _checked_hops(hops))
+        distances = lengths.new_full((pairs.count,), -1 if hops is None else hops + 1)
+        distances.index_copy_(0, pairs.row(*near.coordinates), lengths)
         return SparseTensor.of(_sorted_pattern(pairs.columns(), pairs.axis), distances)
 
 
@@ -72,18 +76,19 @@ def resistance(graph: Any, *, num_nodes: int | None = None, batch: Tensor | None
     with _sampling("resistance"):
         edges = edges_of(graph, num_nodes, batch)
         axis, pairs = edges.axes[0], _AllPairs(edges.axes[0])
-        (u, v), _ = _distinct(list(torch.cat([edges.coordinates, edges.coordinates.flip(0)], 1)), axis)
-        linked = (pairs.distances(_sorted_pattern([u, v], axis), None) >= 0).nonzero().squeeze(1)
-        i, j = (take(column, linked) for column in pairs.columns())
+        u, v = _distinct(list(torch.cat([edges.coordinates, edges.coordinates.flip(0)], 1)), axis)
+        linked, _ = _within(_sorted_pattern([u, v], axis), axis.size)
+        i, j = linked.coordinates
         # The Laplacian plus a block of ones for each component has an inverse, and the blocks cancel in the distance.
         host = torch.device("cpu") if edges.device.type == "mps" else edges.device  # which has no float64
-        matrices = torch.zeros(pairs.count, dtype=torch.float64, device=host).index_fill_(0, linked.to(host), 1)
+        matrices = torch.zeros(pairs.count, dtype=torch.float64, device=host)
+        matrices.index_fill_(0, pairs.row(i, j).to(host), 1)
         ones = matrices.new_ones(len(u))
         matrices.index_add_(0, pairs.row(u, u).to(host), ones).index_add_(0, pairs.row(u, v).to(host), -ones)
         pairs.invert(matrices)
         ii, jj, ij, ji = (take(matrices, pairs.row(*pair).to(host)) for pair in ((i, i), (j, j), (i, j), (j, i)))
         distances = ((ii + jj) - (ij + ji)).to(torch.get_default_dtype()).to(edges.device)
-        return SparseTensor.of(_sorted_pattern([i, j], axis), distances)
+        return SparseTensor.of(linked, distances)
 
 
 @contextlib.contextmanager
@@ -105,36 +110,16 @@ def _sorted_pattern(columns: list[Tensor], axis: Axis) -> Pattern:
     return intern(torch.stack(columns), (axis,) * len(columns), ordered=True)
 
 
-def _follow(pairs: Pattern, nodes: Tensor) -> tuple[Tensor, Tensor]:
-    """For each pair that starts at one of `nodes`: the position of that node, and where the pair ends."""
-    level, parents = pairs.level((0, 1)), pairs.parents((0,), [nodes])
-    check_size(total := int(level.child_counts(parents).sum()), _ROW_BYTES, pairs.device)
-    sources, (leaves,) = common_children([level], [parents], total)
-    return sources, take(level.coordinates, leaves)
-
-
-def _distinct(columns: list[Tensor], axis: Axis) -> tuple[list[Tensor], Tensor]:
-    """The distinct tuples, sorted, and where each first occurs."""
+def _distinct(columns: list[Tensor], axis: Axis) -> list[Tensor]:
     first = sorted_distinct(columns, [axis.size] * len(columns))
-    return [take(column, first) for column in columns], first
+    return [take(column, first) for column in columns]
 
 
 def _within(edges: Pattern, hops: int) -> tuple[Pattern, Tensor]:
-    axis = edges.axes[0]
-    check_size(axis.size, _ROW_BYTES, edges.device)
-    i = j = roots = ends = torch.arange(axis.size, device=edges.device)
-    distances = torch.zeros_like(i)
-    for hop in range(1, hops + 1):
-        paths, ends = _follow(edges, ends)
-        known = len(i)
-        # The pairs that are known come first, so theirs is the distance that stays.
-        (i, j), first = _distinct([torch.cat([i, take(roots, paths)]), torch.cat([j, ends])], axis)
-        distances = take(torch.nn.functional.pad(distances, (0, 1), value=hop), first.clamp(max=known))
-        if hop == hops or len(i) == known:
-            break
-        new = torch.nonzero_static(first >= known, size=len(i) - known).squeeze(1)
-        roots, ends = take(i, new), take(j, new)
-    return _sorted_pattern([i, j], axis), distances
+    check_size(edges.shape[0], _ROW_BYTES, edges.device)
+    nodes = torch.arange(edges.shape[0], device=edges.device)
+    pairs, distances = reach(edges.level((1, 0)), edges.parents((1,), [nodes]), hops)
+    return intern(pairs, edges.axes, ordered=True), distances
 
 
 class _AllPairs:
@@ -152,21 +137,6 @@ class _AllPairs:
 
     def row(self, i: Tensor, j: Tensor) -> Tensor:
         return take(self.shift, i).add_(j)
-
-    def distances(self, edges: Pattern, hops: int | None) -> Tensor:
-        """A breadth-first search from every node at once."""
-        far = -1 if hops is None else hops + 1
-        roots = ends = torch.arange(self.axis.size, device=edges.device)
-        distances = roots.new_full((self.count,), far).index_fill_(0, self.row(roots, ends), 0)
-        for hop in range(1, self.axis.size if hops is None else far):
-            paths, ends = _follow(edges, ends)
-            roots = take(roots, paths)
-            new = (take(distances, self.row(roots, ends)) == far).nonzero().squeeze(1)
-            if not len(new):
-                break
-            (roots, ends), _ = _distinct([take(roots, new), take(ends, new)], self.axis)
-            distances.index_fill_(0, self.row(roots, ends), hop)
-        return distances
 
     def invert(self, matrices: Tensor) -> None:
         """In place. Graphs of one size go together."""

@@ -33,9 +33,15 @@ def _memory(device: torch.device) -> float:
     return min(limit for limit in limits if limit > 0)
 
 
-def check_size(rows: int, row_bytes: int, device: torch.device) -> None:
-    if rows > MOST_ROWS or rows * row_bytes > _memory(device):
+def most_rows(row_bytes: int, device: torch.device) -> int:
+    return int(min(MOST_ROWS, _memory(device) / max(row_bytes, 1)))
+
+
+def check_size(rows: int, row_bytes: int, device: torch.device, at_least: bool = False) -> None:
+    """`at_least` says that counting may have stopped at the limit."""
+    if rows > most_rows(row_bytes, device):
+        needed = f"{'at least ' * at_least}{rows:,} tuples and {rows * row_bytes / 1e9:,.1f} GB"
         raise TableError(
-            f"this needs {rows:,} tuples and {rows * row_bytes / 1e9:,.1f} GB, which is more than {device} can hold",
+            f"this needs {needed}, which is more than {device} can hold",
             "limit the tuples with `on` or `if`, or use a smaller batch",
         )

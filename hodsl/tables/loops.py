@@ -3,14 +3,13 @@
 They are serial, so they work in forked workers. They check no bounds, and write to arrays that they are given.
 """
 
-import types
 from collections.abc import Callable
 
 import numba
 from numba import uint64 as at  # an unsigned index spares Numba the test for a negative one
 from numpy import ndarray
 
-_MERGE_UP_TO = 8  # how many times longer than the other a list may be, before searching it beats walking it
+_UNEVEN = 16  # how many times longer than the other a list may be, before searching it beats walking it
 
 
 def _loop(*arguments: str) -> Callable:
@@ -29,6 +28,14 @@ def _search(values: ndarray, start: int, end: int, wanted: int) -> int:
         start += half * (values[at(start + half)] <= wanted)
         length -= half
     return start
+
+
+@numba.njit(inline="always")
+def _changes(values: ndarray) -> int:
+    changes = 0
+    for n in range(1, len(values)):
+        changes += values[at(n)] != values[at(n - 1)]
+    return changes
 
 
 @_loop(_V, _V)
@@ -90,7 +97,7 @@ def find(starts: ndarray, values: ndarray, parents: ndarray, wanted: ndarray, fo
     return 0
 
 
-@_loop(*[_V] * 9)
+@_loop(*[_V] * 10)
 def intersect(
     starts_a: ndarray,
     values_a: ndarray,
@@ -98,26 +105,89 @@ def intersect(
     starts_b: ndarray,
     values_b: ndarray,
     parents_b: ndarray,
+    marks: ndarray,
     runs: ndarray,
     in_a: ndarray,
     in_b: ndarray,
 ) -> int:
-    """Each candidate is written, and kept only if it matches, so the outputs need one entry to spare."""
-    total = 0
+    """Each candidate is written, and kept only if it matches, so the outputs need one entry to spare.
+
+    `marks`, unless it is empty, has room for every value. It holds their positions in one list of a's, which then
+    serves all the runs that follow with the same parent.
+    """
+    if _changes(parents_b) < _changes(parents_a):
+        starts_a, values_a, parents_a, starts_b, values_b, parents_b = (
+            starts_b, values_b, parents_b, starts_a, values_a, parents_a
+        )  # fmt: skip
+        in_a, in_b = in_b, in_a
+    total, marked = 0, -1
     for run in range(len(parents_a)):
-        a, end_a = starts_a[at(parents_a[run])], starts_a[at(parents_a[run] + 1)]
-        b, end_b = starts_b[at(parents_b[run])], starts_b[at(parents_b[run] + 1)]
-        search_a, search_b = end_a - a > _MERGE_UP_TO * (end_b - b), end_b - b > _MERGE_UP_TO * (end_a - a)
-        while a < end_a and b < end_b:
-            if search_a:
-                a = _search(values_a, a, end_a, values_b[at(b)])
-            elif search_b:
-                b = _search(values_b, b, end_b, values_a[at(a)])
-            x, y = values_a[at(a)], values_b[at(b)]
-            runs[at(total)], in_a[at(total)], in_b[at(total)] = run, a, b
-            total += x == y
-            a += (x <= y) | search_b
-            b += (y <= x) | search_a
+        parent = parents_a[run]
+        start_a, end_a = starts_a[at(parent)], starts_a[at(parent + 1)]
+        start_b, end_b = starts_b[at(parents_b[run])], starts_b[at(parents_b[run] + 1)]
+        length_a, length_b = end_a - start_a, end_b - start_b
+        if len(marks) and length_b <= _UNEVEN * length_a and (parent == marked or length_a <= _UNEVEN * length_b):
+            if parent != marked:
+                marked = parent
+                for a in range(start_a, end_a):
+                    marks[at(values_a[at(a)])] = a
+            for b in range(start_b, end_b):
+                a = marks[at(values_b[at(b)])]
+                runs[at(total)], in_a[at(total)], in_b[at(total)] = run, a, b
+                total += (start_a <= a) & (a < end_a)
+        elif length_b <= length_a:
+            for b in range(start_b, end_b):
+                a = _search(values_a, start_a, end_a, values_b[at(b)])
+                runs[at(total)], in_a[at(total)], in_b[at(total)] = run, a, b
+                total += values_a[at(a)] == values_b[at(b)]
+        else:
+            for a in range(start_a, end_a):
+                b = _search(values_b, start_b, end_b, values_a[at(a)])
+                runs[at(total)], in_a[at(total)], in_b[at(total)] = run, a, b
+                total += values_a[at(a)] == values_b[at(b)]
+    return total
+
+
+@_loop(*[_V] * 9, "int64", "int64")
+def reach(
+    starts: ndarray,
+    sources: ndarray,
+    parents: ndarray,
+    seen: ndarray,
+    queue: ndarray,
+    places: ndarray,
+    i: ndarray,
+    j: ndarray,
+    distances: ndarray,
+    hops: int,
+    most: int,
+) -> int:
+    """A breadth-first search back from each node in turn, so that each source gets its targets in order.
+
+    It advances `places[source]` for each pair, and writes the pair there unless the outputs are empty.
+    It gives up once it has found more than `most`. `seen` starts negative, and `queue` has one entry to spare.
+    """
+    total = 0
+    for target in range(len(parents)):
+        queue[0] = seen[target] = target
+        head, tail, hop = 0, 1, 0
+        while head < tail:
+            end = tail
+            for n in range(head, end):
+                node = queue[at(n)]
+                place = at(places[at(node)])
+                places[at(node)] += 1
+                if len(i):
+                    i[place], j[place], distances[place] = node, target, hop
+                if hop < hops:
+                    for edge in range(starts[at(parents[at(node)])], starts[at(parents[at(node)] + 1)]):
+                        queue[at(tail)] = source = sources[at(edge)]
+                        tail += seen[at(source)] != target
+                        seen[at(source)] = target
+            head, hop = end, hop + 1
+        total += tail
+        if total > most:
+            break
     return total
 
 
@@ -130,6 +200,4 @@ def narrow(values: ndarray, order: ndarray, column: ndarray) -> int:
     return 0
 
 
-ALL = types.SimpleNamespace(
-    count=count, place=place, keep_first=keep_first, spread=spread, find=find, intersect=intersect, narrow=narrow
-)
+ALL = {loop.__name__: loop for loop in (count, place, keep_first, spread, find, intersect, reach, narrow)}

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hodsl.errors import HodslError
+from hodsl.tables.limits import check_size, most_rows
 
 _LARGEST_KEY = 2**63 - 1
 
@@ -35,8 +36,8 @@ def _on_host(*tensors: Tensor) -> bool:
         return False
 
 
-def _run(loop: str, *tensors: Tensor) -> int:
-    return getattr(_loops(), loop)(*[tensor.contiguous().numpy() for tensor in tensors])
+def _run(loop: str, *arguments: Tensor | int) -> int:
+    return _loops()[loop](*[each if isinstance(each, int) else each.contiguous().numpy() for each in arguments])
 
 
 def take(source: Tensor, positions: Tensor) -> Tensor:
@@ -149,7 +150,7 @@ class Level:
             return F.pad(torch.add(self.coordinates, self.parents, alpha=self.size), (0, 1), value=-1)
 
     def child_counts(self, parents: Tensor) -> Tensor:
-        return take(self.starts[1:], parents).sub_(take(self.starts, parents))
+        return take(self.starts.diff(), parents)
 
     def find(self, parents: Tensor, coordinates: Tensor) -> Tensor:
         if _on_host(self.starts, self.coordinates, parents, coordinates):
@@ -190,7 +191,8 @@ def common_children(levels: Sequence[Level], parents: Sequence[Tensor], most: in
     lists = [part for level, nodes in zip(levels, parents) for part in (level.starts, level.coordinates, nodes)]
     if len(levels) == 2 and _on_host(*lists):
         found = [parents[0].new_empty(most + 1) for _ in range(3)]
-        count = _run("intersect", *lists, *found)
+        marks = parents[0].new_full((levels[0].size if is_compact(levels[0].size, most) else 0,), -1)
+        count = _run("intersect", *lists, marks, *found)
         runs, *pair = (column[:count] if 2 * count > most else column[:count].clone() for column in found)
         return runs, pair
     counts, shortest = torch.stack([level.child_counts(nodes) for level, nodes in zip(levels, parents)]).min(0)
@@ -202,3 +204,42 @@ def common_children(levels: Sequence[Level], parents: Sequence[Tensor], most: in
     present = [nodes < len(level.coordinates) for level, nodes in zip(levels, found)]
     kept = functools.reduce(torch.logical_and, present).nonzero().squeeze(1)
     return take(runs, kept), [take(nodes, kept) for nodes in found]
+
+
+def reach(level: Level, parents: Tensor, hops: int) -> tuple[Tensor, Tensor]:
+    """The sorted pairs `[2, count]` that a path of at most `hops` edges joins, and the length of the shortest.
+
+    The edges that end at node n start at the children of `parents[n]`.
+    """
+    size, device = len(parents), parents.device
+    if _on_host(level.starts, level.coordinates, parents):
+
+        def search(places: Tensor, *outputs: Tensor) -> int:
+            scratch = parents.new_full((size,), -1), parents.new_empty(size + 1)
+            graph = level.starts, level.coordinates, parents
+            return _run("reach", *graph, *scratch, places, *outputs, hops, most_rows(24, device))
+
+        total = search(counts := torch.zeros_like(parents), *[parents[:0]] * 3)
+        check_size(total, 24, device, at_least=True)
+        pairs, distances = parents.new_empty(2, total), parents.new_empty(total)
+        search(offsets(counts), *pairs, distances)
+        return pairs, distances
+    i = j = sources = targets = torch.arange(size, device=device)
+    distances = torch.zeros_like(i)
+    for hop in range(1, hops + 1):
+        above, known = take(parents, sources), len(i)
+        check_size(total := int(level.child_counts(above).sum()), 64, device)
+        paths, (edges,) = common_children([level], [above], total)
+        i, j = torch.cat([i, take(level.coordinates, edges)]), torch.cat([j, take(targets, paths)])
+        # The pairs that are known come first, so theirs is the distance that stays.
+        first = sorted_distinct([i, j], [size, size])
+        i, j, distances = (
+            take(i, first),
+            take(j, first),
+            take(F.pad(distances, (0, 1), value=hop), first.clamp(max=known)),
+        )
+        if hop == hops or len(i) == known:
+            break
+        new = (first < known).argsort(stable=True)[: len(i) - known]
+        sources, targets = take(i, new), take(j, new)
+    return torch.stack([i, j]), distances
