@@ -14,17 +14,35 @@ import hodsl
 from benchmarks.measure import median_seconds
 from examples.molecules import Molecules, offsets, training_molecules
 from hodsl.data import adjacency, k_hop
+from hodsl.data.ahead import repeat
+from hodsl.tables.journal import Journal
 
 HOPS = 3
 CPU = torch.device("cpu")
 
-# A call is the only way to ask for a table, so hodsl's time also has the sum over it, which the peers leave out.
 product = hodsl.compile("H[i,j] = sum_k D[i,k] * A[k,j] on D[i,j]", strategy="sparse")
 
 
 def with_hodsl(edge_index: Tensor, batch: Tensor) -> Tensor:
     A = adjacency(edge_index, batch=batch)
     return product(D=k_hop(A, HOPS), A=A).values
+
+
+def tables_step(edge_index: Tensor, batch: Tensor) -> Callable[[], list]:
+    """The tuples and the tables that a call asks for, without the call, as a loader's worker builds them."""
+
+    def sample() -> dict[str, hodsl.SparseTensor]:
+        A = adjacency(edge_index, batch=batch)
+        return {"A": A, "D": k_hop(A, HOPS)}
+
+    def patterns(tensors: dict[str, hodsl.SparseTensor]) -> dict:
+        return {name: tensor.pattern for name, tensor in tensors.items()}
+
+    journal, graphs = Journal(patterns(tensors := sample()), {}), int(batch[-1]) + 1
+    product(**tensors)
+    requests = tuple(journal.requests)
+    assert requests, "an earlier call has left its tables alive"
+    return lambda: list(repeat(requests, patterns(sample()), graphs))
 
 
 def with_scipy(edge_index: np.ndarray, nodes: int) -> tuple[np.ndarray, ...]:
@@ -64,12 +82,13 @@ def pygho_step(molecules: Molecules, count: int) -> Callable[[], list]:
 def compare(molecules: Molecules, count: int, rounds: int) -> Iterator[str]:
     graphs = molecules.collate(torch.arange(count))
     steps: dict[str, Callable] = {
-        "hodsl": lambda: with_hodsl(graphs.edge_index, graphs.batch),
+        "hodsl": tables_step(graphs.edge_index, graphs.batch),
+        "hodsl, and the layer's call": lambda: with_hodsl(graphs.edge_index, graphs.batch),
         "SciPy": lambda: with_scipy(graphs.edge_index.numpy(), len(graphs.batch)),
     }
     distances, out, left, _ = steps["SciPy"]()
     expected = np.bincount(out, distances[left], len(distances))
-    np.testing.assert_array_equal(steps["hodsl"](), expected)
+    np.testing.assert_array_equal(with_hodsl(graphs.edge_index, graphs.batch), expected)
     seconds = median_seconds(steps, rounds, CPU)
     try:
         step = pygho_step(molecules, count)

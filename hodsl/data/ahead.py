@@ -7,7 +7,7 @@ import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -44,14 +44,15 @@ def build_ahead(journals: Iterable[bytes], fields: Mapping[str, Pattern], graphs
     entries: dict[Hashable, Entry] = {}
     for written in journals:
         with contextlib.suppress(TableError):  # if the model does need this table, it will say where and why
-            for key, owners, table in _repeat(_read_requests(written), fields, graphs):
+            for key, owners, table in repeat(_read_requests(written), fields, graphs):
                 entries[key, *owners] = key, owners, table
     packer = _Packer(stream := io.BytesIO(), fields)
     packer.dump(list(entries.values()))
     return Parcel(stream.getvalue(), packer.buffer())
 
 
-def _repeat(requests: Sequence[Request], fields: Mapping[str, Pattern], graphs: int) -> Iterator[Entry]:
+def repeat(requests: Iterable[Request], fields: Mapping[str, Pattern], graphs: int) -> Iterator[Entry]:
+    """Builds for this batch what was asked for on another."""
     found: dict[Role, Any] = dict(fields.items())
     frames: dict[Scene, Frame | None] = {}
     for number, (scene, what, formulas, function, arguments) in enumerate(requests):

@@ -34,8 +34,8 @@ from hodsl.ir.formulas import (
 from hodsl.ir.logic import all_of, any_of, definition, negate
 from hodsl.tables.alternatives import alternatives
 from hodsl.tables.limits import check_size
-from hodsl.tables.patterns import Pattern, intern
-from hodsl.tables.search import Level, common_children, spread, take
+from hodsl.tables.patterns import Pattern, intern, intern_sorted
+from hodsl.tables.search import Deferred, Level, common_children, read, spread, take
 from hodsl.tables.tuples import Tuples, World, is_mask
 
 
@@ -62,12 +62,19 @@ def build(world: World, relation: Join) -> tuple[Pattern, dict[Stored, Tensor]]:
         return world.pattern(settled.relation), {}  # one operand's tuples after all, so its order stays
     found = [_Search(world, indices, *alternative).run() for alternative in alternatives(relation)]
     if len(found) > 1:
-        union = {index: torch.cat([tuples[index] for tuples in found]) for index in indices}
+        union: dict[Index, Deferred] = {index: torch.cat([tuples[index] for tuples in found]) for index in indices}
         found = [Tuples(world, sum(tuples.count for tuples in found), union).distinct(indices)]
-    columns = [found[0][index] for index in indices]
-    coordinates = torch.stack(columns) if indices else found[0].full(0).expand(0, -1)
-    pattern = intern(coordinates, tuple(world.axes[index.domain] for index in indices), ordered=True)
-    return pattern, {at: rows for at, rows in found[0].rows.items() if rows is not None}
+    (tuples,), axes = found, tuple(world.axes[index.domain] for index in indices)
+    columns = [tuples.columns[index] if index in tuples.columns else tuples[index] for index in indices]
+    if columns:
+        pattern = intern_sorted(functools.partial(_stacked, columns), axes, tuples.count, world.device)
+    else:
+        pattern = intern(tuples.full(0).expand(0, -1), axes, ordered=True)
+    return pattern, {at: rows for at, rows in tuples.rows.items() if rows is not None}
+
+
+def _stacked(columns: list[Deferred]) -> Tensor:
+    return torch.stack(list(map(read, columns)))
 
 
 class _Offer(NamedTuple):
@@ -161,7 +168,7 @@ class _Search:
             if level.node_of_row is None:
                 self.pending.remove(source)
                 rows[source] = leaves if level.rows is None else take(level.rows, leaves)
-        return self.bind(index, self.tuples.pick(runs), take(levels[0].coordinates, nodes[0]), rows)
+        return self.bind(index, self.tuples.pick(runs), functools.partial(take, levels[0].coordinates, nodes[0]), rows)
 
     def extend_by_domain(self) -> None:
         index = min(self.unbound, key=lambda index: self.world.axes[index.domain].counts is None and not index.shared)
@@ -178,7 +185,7 @@ class _Search:
         runs, column = spread(starts, counts, total)
         self.bind(index, self.tuples.pick(runs), column, {})
 
-    def bind(self, index: Index, tuples: Tuples, column: Tensor, rows: Mapping[Stored, Tensor]) -> None:
+    def bind(self, index: Index, tuples: Tuples, column: Deferred, rows: Mapping[Stored, Tensor]) -> None:
         self.tuples = Tuples(self.world, tuples.count, tuples.columns | {index: column}, {**tuples.rows, **rows})
         self.sorted_by = None if self.sorted_by is None else (*self.sorted_by, index)
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from hodsl.errors import HodslError
 from hodsl.tables.axes import Axis
 from hodsl.tables.cache import Owner, cached
-from hodsl.tables.search import Level, build_level, is_compact, take
+from hodsl.tables.search import Deferred, Level, build_level, is_compact, take
 
 Axes = tuple[Axis, ...]
 
@@ -24,14 +24,23 @@ Axes = tuple[Axis, ...]
 class Pattern(Owner):
     """Make one with `intern`, so that patterns with the same tuples are one object and share their tables."""
 
-    coordinates: Tensor  # [order, count], never handed to the user
     alike: _Alike  # kept alive by its members
 
-    def __init__(self, axes: Axes, count: int, ordered: bool, device: torch.device, uid: Hashable = None) -> None:
+    def __init__(
+        self, coordinates: Deferred, axes: Axes, count: int, ordered: bool, device: torch.device, uid: Hashable = None
+    ) -> None:
         super().__init__(uid)
-        self.axes, self.count, self.ordered, self.device = axes, count, ordered, device
+        self._coordinates, self.axes, self.count, self.ordered, self.device = coordinates, axes, count, ordered, device
         self.shape = tuple(axis.size for axis in axes)
         self.latest: dict[Hashable, Owner] = {}  # the last of something that may differ in every call
+
+    @property
+    def coordinates(self) -> Tensor:
+        """`[order, count]`, never handed to the user. Those of a grid or of messages are seldom read, so they wait."""
+        if not isinstance(coordinates := self._coordinates, Tensor):
+            with torch.inference_mode(False):
+                coordinates = self._coordinates = coordinates()
+        return coordinates
 
     @functools.cached_property
     def capacity(self) -> int:
@@ -110,14 +119,6 @@ class Grid(Pattern):
 
     transient = True
 
-    @functools.cached_property
-    def coordinates(self) -> Tensor:  # type: ignore[override]
-        with torch.inference_mode(False):
-            if not self.axes:
-                return torch.empty(0, 1, dtype=torch.int64, device=self.device)
-            ranges = [torch.arange(size, device=self.device) for size in self.shape]
-            return torch.stack(torch.meshgrid(*ranges, indexing="ij")).flatten(1)
-
     def find(self, columns: Sequence[Tensor]) -> Tensor:
         rows = columns[0]
         for column, size in zip(columns[1:], self.shape[1:]):
@@ -131,8 +132,16 @@ _patterns: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDic
 def grid(axes: Axes, device: torch.device) -> Pattern:
     uid = (device, *[axis.uid for axis in axes])
     if (pattern := _patterns.get(uid)) is None:
-        pattern = _patterns[uid] = Grid(axes, math.prod(axis.size for axis in axes), True, device, uid)
+        shape = [axis.size for axis in axes]
+        coordinates = functools.partial(_every_tuple, shape, device)
+        pattern = _patterns[uid] = Grid(coordinates, axes, math.prod(shape), True, device, uid)
     return pattern
+
+
+def _every_tuple(shape: Sequence[int], device: torch.device) -> Tensor:
+    if not shape:
+        return torch.empty(0, 1, dtype=torch.int64, device=device)
+    return torch.stack(torch.meshgrid(*[torch.arange(size, device=device) for size in shape], indexing="ij")).flatten(1)
 
 
 class _Alike(weakref.WeakValueDictionary[Hashable, Pattern]):
@@ -157,13 +166,13 @@ class _Alike(weakref.WeakValueDictionary[Hashable, Pattern]):
 _alike: weakref.WeakValueDictionary[Hashable, _Alike] = weakref.WeakValueDictionary()
 
 
-def _alike_to(coordinates: Tensor, axes: Axes) -> _Alike:
-    return _alike.setdefault((coordinates.device, coordinates.shape, *[axis.uid for axis in axes]), _Alike())
+def _alike_to(axes: Axes, count: int, device: torch.device) -> _Alike:
+    return _alike.setdefault((device, count, *[axis.uid for axis in axes]), _Alike())
 
 
 def known_pattern(coordinates: Tensor, axes: Axes) -> Pattern | None:
     """The living pattern that has exactly these tuples, if there is one."""
-    return _alike_to(coordinates, axes).place(coordinates)[1]
+    return _alike_to(axes, coordinates.shape[1], coordinates.device).place(coordinates)[1]
 
 
 def intern(coordinates: Tensor, axes: Axes, ordered: bool, unchecked: str | None = None) -> Pattern:
@@ -171,7 +180,7 @@ def intern(coordinates: Tensor, axes: Axes, ordered: bool, unchecked: str | None
 
     If they are not known to stay within graphs, `unchecked` is what an error calls them.
     """
-    alike = _alike_to(coordinates, axes)
+    alike = _alike_to(axes, coordinates.shape[1], coordinates.device)
     key, pattern = alike.place(coordinates)
     if pattern is None:
         pattern = new_pattern(coordinates, axes, ordered)
@@ -181,11 +190,18 @@ def intern(coordinates: Tensor, axes: Axes, ordered: bool, unchecked: str | None
     return pattern
 
 
+def intern_sorted(coordinates: Callable[[], Tensor], axes: Axes, count: int, device: torch.device) -> Pattern:
+    """As `intern`, for sorted tuples that are left unread unless another pattern may have the same."""
+    if alike := _alike_to(axes, count, device):
+        return intern(coordinates(), axes, ordered=True)
+    pattern = Pattern(coordinates, axes, count, True, device)
+    pattern.alike, alike[None] = alike, pattern
+    return pattern
+
+
 def new_pattern(coordinates: Tensor, axes: Axes, ordered: bool) -> Pattern:
     """One that no other is compared with, and so shares no tables."""
-    pattern = Pattern(axes, coordinates.shape[1], ordered, coordinates.device)
-    pattern.coordinates = coordinates
-    return pattern
+    return Pattern(coordinates, axes, coordinates.shape[1], ordered, coordinates.device)
 
 
 class Snapshot(Owner):

@@ -6,7 +6,7 @@ learn the length of a result.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from hodsl.errors import HodslError
 from hodsl.tables.limits import check_size, most_rows
 
 _LARGEST_KEY = 2**63 - 1
+
+Deferred = Tensor | Callable[[], Tensor]  # a tensor, or the way to make it if it turns out to be needed
 
 
 @functools.cache
@@ -42,6 +44,10 @@ def _run(loop: str, *arguments: Tensor | int) -> int:
 
 def take(source: Tensor, positions: Tensor) -> Tensor:
     return source.index_select(0, positions)
+
+
+def read(deferred: Deferred) -> Tensor:
+    return deferred if isinstance(deferred, Tensor) else deferred()
 
 
 def offsets(counts: Tensor) -> Tensor:

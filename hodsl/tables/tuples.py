@@ -31,7 +31,7 @@ from hodsl.ir.logic import join
 from hodsl.tables.axes import Axis
 from hodsl.tables.limits import TableError
 from hodsl.tables.patterns import Pattern, Snapshot
-from hodsl.tables.search import sort_order, sorted_distinct, take
+from hodsl.tables.search import Deferred, read, sort_order, sorted_distinct, take
 
 _COMPARE = {"==": torch.eq, "!=": torch.ne, "<": torch.lt, "<=": torch.le, ">": torch.gt, ">=": torch.ge}
 
@@ -55,7 +55,7 @@ class Tuples:
 
     world: World
     count: int
-    columns: dict[Index, Tensor]
+    columns: dict[Index, Deferred]
     rows: dict[Stored, Tensor | None] = field(
         default_factory=dict
     )  # in relations that have them all; None for 0, 1, ...
@@ -70,13 +70,14 @@ class Tuples:
 
     def __getitem__(self, index: Index) -> Tensor:
         if index != GRAPH or GRAPH in self.columns:
-            return self.columns[index]
+            column = self.columns[index] = read(self.columns[index])
+            return column
         if self.world.graphs == 1:
             return self.full(0)
         own = [index for index in self.columns if not index.shared]
         for index in own:
             if (axis := self.world.axes[index.domain]).counts is not None:
-                return take(axis.graphs, self.columns[index])
+                return take(axis.graphs, self[index])
         raise self.world.unknown_graphs(own[0])
 
     @property
@@ -84,7 +85,9 @@ class Tuples:
         return any(not index.shared for index in self.columns)
 
     def pick(self, rows: Tensor) -> Tuples:
-        columns = {index: take(column, rows) for index, column in self.columns.items()}
+        columns: dict[Index, Deferred] = {index: functools.partial(take, self[index], rows) for index in self.columns}
+        if len(rows) < self.count:  # waiting would keep the longer columns alive
+            columns = {index: read(column) for index, column in columns.items()}
         known = {at: rows if found is None else take(found, rows) for at, found in self.rows.items()}
         return Tuples(self.world, len(rows), columns, dict(known))
 
@@ -136,7 +139,7 @@ class Tuples:
         known = {at: found for at, found in self.rows.items() if set(at.indices) <= set(indices)}
         kept = Tuples(self.world, self.count, {index: self[index] for index in indices}, known)
         sizes = [self.world.axes[index.domain].size for index in indices]
-        rows = (sorted_distinct if repeats else sort_order)(list(kept.columns.values()), sizes)
+        rows = (sorted_distinct if repeats else sort_order)([kept[index] for index in indices], sizes)
         return kept if rows is None else kept.pick(rows)
 
 
