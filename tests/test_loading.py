@@ -88,7 +88,7 @@ def test_a_processed_file_has_only_tensors(tmp_path):
 
 def test_format_1_still_opens():
     """The file is from the first release. Never write it again: a new format gets a file of its own."""
-    saved = torch.load(Path(__file__).with_name("fixtures") / "packed_format_1.pt", weights_only=True)
+    saved = torch.load(Path(__file__).with_name("stored") / "packed_format_1.pt", weights_only=True)
     D, A = unpack(saved["D"]), unpack(saved["A"])
     assert D.indices.tolist() == [[0, 0, 1, 1, 2, 3, 3, 4, 4, 5], [0, 1, 0, 1, 2, 3, 4, 4, 5, 5]]
     assert D.values.tolist() == [0, 1, 1, 0, 0, 0, 1, 0, 1, 0]

@@ -246,6 +246,6 @@ def reach(level: Level, parents: Tensor, hops: int) -> tuple[Tensor, Tensor]:
         )
         if hop == hops or len(i) == known:
             break
-        new = (first < known).argsort(stable=True)[: len(i) - known]
+        new = (first < known).byte().argsort(stable=True)[: len(i) - known]
         sources, targets = take(i, new), take(j, new)
     return torch.stack([i, j]), distances
