@@ -178,5 +178,5 @@ def test_offsets_into_features_are_64_bit():
     X = ragged([2, 3], 4)
     x, w = others(X, 4)
     code = hodsl.compile(ATTENTION, backend="triton", strategy="sparse", w=w).plan(X=X, x=x).code
-    offsets = [line for line in code.splitlines() if "tl.store(" in line or "tl.load(X +" in line]
+    offsets = [line for line in code.splitlines() if "tl.store(" in line or "tl.load(X_ptr +" in line]
     assert offsets and all(".to(tl.int64) * " in line for line in offsets)

@@ -95,12 +95,21 @@ def _pieces(output: Term) -> Iterator[tuple[int, Term]]:
         start += piece.shape[-1] if piece.shape else 0
 
 
+class _AsciiSource(Source):
+    """Triton's compiler refuses other letters in a name."""
+
+    def name(self, hint: str, numbered: bool = False) -> str:
+        return super().name(re.sub(r"[^ -~]", lambda letter: f"u{ord(letter[0]):x}", hint), numbered)
+
+
 class _Emitter:
     def __init__(self, tiling: Tiling, length: Length, lanes: int, stage: Pass | None = None) -> None:
         self.tiling, self.loop, self.length, self.lanes, self.stage = tiling, tiling.loop, length, lanes, stage
         axes = tiling.places.axes.values()
-        self.source = Source([*_IMPORTS, *_WORDS, *(word for axis in axes for word in (axis.name, axis.offset))])
-        self.pointers = {name: self.source.name(name) for name in (*self.loop.operands, *dict(self.loop.outputs))}
+        self.source = _AsciiSource([*_IMPORTS, *_WORDS, *(word for axis in axes for word in (axis.name, axis.offset))])
+        # A launch binds the parameters by name, beside Triton's own `options`, `debug` and others.
+        tensors = (*self.loop.operands, *dict(self.loop.outputs))
+        self.pointers = {name: self.source.name(f"{name}_ptr") for name in tensors}
         self.addresses = Addresses(self.source, self.loop.rows, self.read_at_row)
         lanes_of = (lanes if length == "short" else 1, lanes)
         self.tiles = Tiles(
@@ -125,7 +134,7 @@ class _Emitter:
             self.store_partial_results(self.stage)
         else:
             self.store_outputs()
-        function = self.source.name(f"{self.length}_rows_of_{self.pointers[self.loop.outputs[0][0]]}")
+        function = self.source.name(f"{self.length}_rows_of_{self.loop.outputs[0][0]}")
         parameters = ", ".join([*self.pointers.values(), *self.addresses.names.values(), *extra])
         decorator = '@triton.jit(do_not_specialize=["rows"])' if "rows" in extra else "@triton.jit"
         body = "\n".join([decorator, f"def {function}({parameters}):", *(f"    {x}" for x in tiles.scopes[0].lines)])

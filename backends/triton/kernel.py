@@ -130,4 +130,5 @@ def repair_in_triton(product: Tensor, suspect: Tensor, a: Tensor, has_a: Tensor,
     if (cells := product.numel()) and a.numel():
         tensors = [tensor.contiguous() for tensor in (suspect, a, has_a, b, has_b)]
         with _launching_on(product.device):
-            repair[(-(-cells // _REPAIR_BLOCK),)](product, *tensors, cells, *a.shape[1:], b.shape[2], _REPAIR_BLOCK)
+            run = repair[(-(-cells // _REPAIR_BLOCK),)]
+            run(product, *tensors, cells, *a.shape[1:], b.shape[2], _REPAIR_BLOCK, enable_fp_fusion=False)
