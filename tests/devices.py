@@ -55,6 +55,6 @@ def compiling_for(device, compile=hodsl.compile):
 
 def set_up_triton():
     if DEVICE == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported
     if folder := os.environ.get("HODSL_TEST_KERNELS"):
         importlib.import_module("tests.triton_binaries").note_launches(folder)
