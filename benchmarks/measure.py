@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+import hodsl
+
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
@@ -51,6 +53,7 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - before
     # Resident memory counts the pages of any allocator, where torch's profiler sees only its own.
+    hodsl.release_memory()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _peak_resident_bytes()

@@ -135,6 +135,7 @@ def _multiplying(depths: tuple[int, ...], width: int, dtype: torch.dtype) -> int
         with kernel.block(f"for ahead in range(row + {kernel.tall}, row + {2 * kernel.tall}):"):
             for name, depth in sources.items():
                 kernel.line(f"prefetch({name}, ahead * {depth}, {depth})")
+            kernel.line(f"prefetch(result, ahead * {width}, {width})")
         products = [
             (str(depth), f"{name}, {{}} * {depth} + k", f"matrix, ({sum(depths[:n])} + k) * {width}")
             for n, (name, depth) in enumerate(sources.items())

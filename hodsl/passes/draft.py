@@ -83,7 +83,8 @@ class Draft:
         if isinstance(expr, Load) and expr.at is rows:
             return expr.name
         same = (s.name for s in self.steps if isinstance(s, Define) and s.rows is rows and s.value is expr)
-        return next(same, None) or self.add(Define(self.temporary(), rows, span, expr)).name
+        selects = isinstance(expr, Load) and expr.at.indices == rows.indices
+        return next(same, None) or self.add(Define(self.temporary(), rows, span, expr, selects=selects)).name
 
     def count(self, rows: Stored) -> float:
         return self.model.count(rows.indices, as_formula(rows))

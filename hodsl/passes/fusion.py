@@ -34,7 +34,7 @@ def fuse_steps(draft: Draft) -> None:
         return value if worthwhile else expr
 
     for step in draft.begin():
-        if isinstance(step, Define) and step.name in draft.features:
+        if isinstance(step, Define) and step.name in draft.features and not step.selects:
             step = replace(step, value=fused(step, step.value, step.rows, True))
         draft.add(step)
 

@@ -46,7 +46,11 @@ def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend
     weak = frozenset(tensor.name for tensor in names.operands if tensor.origin == "bound" and not tensor.domains)
     internal = frozenset(step.name for step in steps if isinstance(step, Define) and step.internal)
     # A temporary may be a view of an input.
-    fresh = {step.name for step in steps if isinstance(step, Define) and backend != "scatter" and not step.in_blocks}
+    fresh = {
+        step.name
+        for step in steps
+        if isinstance(step, Define) and backend != "scatter" and not (step.in_blocks or step.selects)
+    }
     checks = _checks(names, lowered, steps)
     labels = {step.name: f"step_{n}" for n, step in enumerate(shown(steps), start=1)}
     source = Source(["run", "forward", "fetch", *labels.values()])

@@ -15,8 +15,8 @@ from hodsl.backends.fused import fused
 from hodsl.backends.masked import MaskedEmitter
 from hodsl.backends.scatter import ScatterEmitter
 from hodsl.errors import HodslError, Span, error_at
-from hodsl.ir.formulas import Entry
-from hodsl.ir.rules import Define, Invoke, Moments
+from hodsl.ir.formulas import Entry, Stored
+from hodsl.ir.rules import Define, Invoke, Load, Moments
 from hodsl.ir.specialise import in_primitives, specialise
 from hodsl.ir.terms import HALVES, Loop, Messages, cast
 from hodsl.runtime.callees import first_layer, is_stock, takes
@@ -73,9 +73,12 @@ class LoopStep:
         self.kernel = BACKENDS[self.backend].kernel
         self.names, self.moments = names, moments
         self.variants: dict[tuple, Variant] = {}
+        self.selects = step.value.at if step.selects and isinstance(step.value, Load) else None
 
     def __call__(self, run: Run, *operands: Tensor) -> Tensor:
         frame = run.frame
+        if self.selects and run.trace is None and self.selects_all(frame, self.selects):
+            return operands[0]
         key = (run.floating, frame.device, *[(operand.shape[1:], operand.dtype) for operand in operands])
         if (variant := self.variants.get(key)) is None:
             variant = self.variants[key] = self.specialise(run, operands)
@@ -90,6 +93,10 @@ class LoopStep:
         if run.trace is not None:
             run.trace(Ran(result, variant))
         return result
+
+    def selects_all(self, frame: Frame, of: Stored) -> bool:
+        some, every = frame.pattern(self.step.rows.relation), frame.pattern(of.relation)
+        return some.count == every.count and some.ordered and every.ordered
 
     def specialise(self, run: Run, operands: Sequence[Tensor]) -> Variant:
         named = dict(zip(self.names, operands))

@@ -19,7 +19,7 @@ class TableError(Exception):
 
 
 @functools.cache
-def _memory(device: torch.device) -> float:
+def memory_of(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if sys.platform == "win32":
@@ -34,7 +34,7 @@ def _memory(device: torch.device) -> float:
 
 
 def most_rows(row_bytes: int, device: torch.device) -> int:
-    return int(min(MOST_ROWS, _memory(device) / max(row_bytes, 1)))
+    return int(min(MOST_ROWS, memory_of(device) / max(row_bytes, 1)))
 
 
 def check_size(rows: int, row_bytes: int, device: torch.device, at_least: bool = False) -> None:
