@@ -176,6 +176,6 @@ def test_tuples_sampled_in_inference_mode_can_be_trained_on():
     ],
 )
 def test_bad_input_is_named(sample, message, monkeypatch):
-    monkeypatch.setattr(limits, "_memory", lambda device: 1e8)
+    monkeypatch.setattr(limits, "memory_of", lambda device: 1e8)
     with pytest.raises(HodslError, match=message):
         sample()

@@ -64,7 +64,7 @@ def dense_product(X, A):
 @pytest.fixture
 def wheel(monkeypatch):
     """A ring of nodes 1 to RIM around the hub 0. Its square has 10**10 tuples, and there is room for 10**7."""
-    monkeypatch.setattr(limits, "_memory", lambda device: 5e8)
+    monkeypatch.setattr(limits, "memory_of", lambda device: 5e8)
     rim = torch.arange(1, RIM + 1)
     edges = torch.cat([torch.stack([rim, rim.roll(1)]), torch.stack([rim, 0 * rim])], 1)
     values = torch.ones(4 * RIM, requires_grad=True)
