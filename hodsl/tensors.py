@@ -127,6 +127,10 @@ class SparseTensor(Movable):
         check_values(values, self.nnz, self.device)
         return SparseTensor.of(self.pattern, values)
 
+    def clone(self) -> SparseTensor:
+        """With a copy of the values. PyG's `Data.clone` calls this."""
+        return self.with_values(None if self.values is None else self.values.clone())
+
     def _features(self) -> Tensor:
         return torch.ones(self.nnz, device=self.device) if self.values is None else self.values
 

@@ -150,6 +150,12 @@ def test_tuples_move_with_their_batch():
     assert {part.device.type for part in packed.D.values()} == {"meta"}
 
 
+def test_a_cloned_batch_has_its_own_values():
+    (batch,) = Loader(GRAPHS, PAIRS, batch_size=24)
+    batch.clone().D.values.zero_()
+    assert batch.D.values.max() == 2
+
+
 def test_a_loader_samples_each_batch():
     loader = Loader(GRAPHS, *SAMPLES, batch_size=7, shuffle=True)
     epochs = [list(loader) for _ in range(2)]
