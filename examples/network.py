@@ -1,7 +1,7 @@
 """A graph-level network around any layer of hodsl.nn."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -60,7 +60,8 @@ class Network(nn.Module):
         )
         self.layers = nn.ModuleList(make(width, hops) for _ in range(depth))
         self.edges = nn.ModuleList(nn.Embedding(edge_types, width) for _ in range(depth))
-        pools = {name: layers.mlp(width, width, depth=1) for name in (["pair", "node"] if triples else ["node"])}
+        names = ["pair", "node"] if triples else ["node"]
+        pools: dict[str, Any] = {name: layers.mlp(width, width, depth=1) for name in names}
         self.pool = hodsl.compile(POOL_TRIPLES if triples else POOL_PAIRS, **pools)
 
     def forward(self, x: Tensor, A: hodsl.SparseTensor, D: hodsl.SparseTensor) -> Tensor:

@@ -18,15 +18,17 @@ from hodsl.data import Loader, Sample
 
 
 class Regressor(nn.Module):
-    def __init__(self, network: Network, width: int, targets: Tensor) -> None:
+    def __init__(self, network: Network, width: int, train: Sequence[Data]) -> None:
         super().__init__()
         self.network = network
-        self.head = nn.Sequential(nn.BatchNorm1d(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 1))
+        self.head = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 1))
+        targets = torch.cat([graph.y.flatten() for graph in train])
         self.shift, self.scale = targets.mean().item(), targets.std().item()
+        self.atoms = sum(graph.num_nodes for graph in train) / len(train)
 
     def forward(self, graphs: Any) -> Tensor:
         embeddings = self.network(graphs.x.flatten(), graphs.A, graphs.D)
-        return self.shift + self.scale * self.head(embeddings).squeeze(1)
+        return self.shift + self.scale * self.head(embeddings / self.atoms).squeeze(1)
 
 
 def read_splits(args: argparse.Namespace) -> list[Sequence[Data]]:
@@ -62,7 +64,7 @@ def main(argv: list[str] | None = None) -> float:
 
     torch.manual_seed(args.seed)
     try:
-        train, validation, test = splits = read_splits(args)
+        train, *held_out = splits = read_splits(args)
         atom_types, bond_types = (
             1 + max(max(graph[name].flatten().tolist(), default=0) for split in splits for graph in split)
             for name in ("x", "edge_attr")
@@ -70,16 +72,15 @@ def main(argv: list[str] | None = None) -> float:
         network = Network(args.layer, args.width, args.depth, args.hops, atom_types, bond_types)
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
-    model = Regressor(network, args.width, torch.cat([graph.y.flatten() for graph in train])).to(args.device)
+    model = Regressor(network, args.width, train).to(args.device)
     weights = sum(weight.numel() for weight in model.parameters())
     print(f"{len(train)} molecules to train on, {atom_types} atom types, {args.layer} with {weights:,} weights")
 
     transforms = lambda graphs: graphs.to(args.device), Sample("D", network.sampler, hops=args.hops)
     size = min(args.batch_size, len(train))
     # BatchNorm cannot train on a last batch of one graph.
-    loaders = [Loader(train, *transforms, batch_size=size, shuffle=True, drop_last=True)]
-    loaders += [Loader(split, *transforms, batch_size=size) for split in (validation, test)]
-    return training.fit(model, *loaders, args)
+    shuffled = Loader(train, *transforms, batch_size=size, shuffle=True, drop_last=True)
+    return training.fit(model, args, shuffled, *(Loader(split, *transforms, batch_size=size) for split in held_out))
 
 
 if __name__ == "__main__":

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from tqdm import tqdm
 
 WARM_UP = 0.03  # of the run
+WEIGHT_DECAY = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=float, help="a time budget, which the learning rate follows")
     add("--width", type=positive, default=64)
     add("--depth", type=positive, default=4, help="the number of layers")
-    add("--batch-size", type=positive, default=128)
-    add("--learning-rate", type=float, default=3e-3)
+    add("--batch-size", type=positive, default=64)
+    add("--learning-rate", type=float, default=1e-2)
     add("--seed", type=int, default=0)
 
 
@@ -30,12 +32,23 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, graphs: Any) -> float:
+def make_optimizers(model: nn.Module) -> list[Optimizer]:
+    """Muon for the matrices of hidden layers, where it needs far fewer epochs, and AdamW for the rest."""
+    matrices = [part.weight for part in model.modules() if isinstance(part, nn.Linear) and part.out_features > 1]
+    rest = [weight for weight in model.parameters() if not any(weight is matrix for matrix in matrices)]
+    return [
+        torch.optim.Muon(matrices, weight_decay=WEIGHT_DECAY, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, weight_decay=WEIGHT_DECAY, fused=True),
+    ]
+
+
+def train_step(model: nn.Module, optimizers: list[Optimizer], graphs: Any) -> float:
     model.train()
-    optimizer.zero_grad()
+    model.zero_grad()
     loss = nn.functional.l1_loss(model(graphs), graphs.y)
     loss.backward()
-    optimizer.step()
+    for optimizer in optimizers:
+        optimizer.step()
     return loss.item()
 
 
@@ -45,18 +58,18 @@ def mean_absolute_error(model: nn.Module, batches: Any) -> float:
     return torch.cat([model(graphs) - graphs.y for graphs in batches]).abs().mean().item()
 
 
-def fit(model: nn.Module, train: Any, validation: Any, test: Any, args: argparse.Namespace) -> float:
+def fit(model: nn.Module, args: argparse.Namespace, train: Any, validation: Any, test: Any) -> float:
     """Train until the epochs or the minutes run out, and return the test error of the last weights."""
     steps = len(train) * (args.epochs or (20 if args.minutes is None else math.inf))
     seconds = math.inf if args.minutes is None else 60 * args.minutes
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
+    optimizers = make_optimizers(model)
     start, step, progress = time.perf_counter(), 0, 0.0
     for epoch in itertools.count(1):
         epoch_start, losses = time.perf_counter(), []
         for graphs in tqdm(train, desc=f"epoch {epoch}", leave=False, disable=None):
-            # Up quickly, then down to 0 at the end of the run.
-            optimizer.param_groups[0]["lr"] = args.learning_rate * min(progress / WARM_UP, 1 - progress)
-            losses.append(train_step(model, optimizer, graphs))
+            for optimizer in optimizers:  # up quickly, then down to 0 at the end of the run
+                optimizer.param_groups[0]["lr"] = args.learning_rate * min(progress / WARM_UP, 1 - progress)
+            losses.append(train_step(model, optimizers, graphs))
             step += 1
             if (progress := max(step / steps, (time.perf_counter() - start) / max(seconds, 1e-9))) >= 1:
                 break

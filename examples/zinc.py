@@ -5,6 +5,7 @@ X[i,j] is the state of atom j in the subgraph around atom i.
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +63,13 @@ class SubgraphGNN(nn.Module):
         return self.pool(X=X).squeeze(1)
 
 
+def _loader(folder: Path, split: str, batch_size: int) -> DataLoader:
+    molecules, train = load_molecules(folder, split), split == "train"
+    ids: Any = range(len(molecules))
+    # BatchNorm cannot train on a last batch of one graph.
+    return DataLoader(ids, min(batch_size, len(ids)), shuffle=train, drop_last=train, collate_fn=molecules.collate)
+
+
 def main(argv: list[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds train.npz, val.npz and test.npz")
@@ -69,14 +77,8 @@ def main(argv: list[str] | None = None) -> float:
     args = parser.parse_args(argv)
 
     torch.manual_seed(args.seed)
-    loaders = []
-    for split in SPLITS:
-        molecules = load_molecules(args.folder, split)
-        # BatchNorm cannot train on a last batch of one graph.
-        order = {"shuffle": True, "drop_last": True} if split == "train" else {}
-        size = min(args.batch_size, len(molecules))
-        loaders.append(DataLoader(range(len(molecules)), size, collate_fn=molecules.collate, **order))
-    return training.fit(SubgraphGNN(args.width, args.depth), *loaders, args)
+    loaders = [_loader(args.folder, split, args.batch_size) for split in SPLITS]
+    return training.fit(SubgraphGNN(args.width, args.depth), args, *loaders)
 
 
 if __name__ == "__main__":

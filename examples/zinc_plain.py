@@ -66,7 +66,7 @@ def train_side_by_side(
         graphs = molecules.collate(torch.randperm(len(molecules))[:batch_size])
         for model, optimizer, history in zip(models, optimizers, histories):
             start = time.perf_counter()
-            history.losses.append(train_step(model, optimizer, graphs))
+            history.losses.append(train_step(model, [optimizer], graphs))
             history.seconds.append(time.perf_counter() - start)
     return histories
 

@@ -77,8 +77,9 @@ def test_regression_on_each_kind_of_tuples(regression, folder, layer):
 def test_a_time_budget_sets_the_learning_rate_and_ends_the_run(folder, monkeypatch):
     rates = []
 
-    def ten_second_step(model, optimizer, graphs):
-        rates.append(optimizer.param_groups[0]["lr"])
+    def ten_second_step(model, optimizers, graphs):
+        (rate,) = {group["lr"] for optimizer in optimizers for group in optimizer.param_groups}
+        rates.append(rate)
         return 0.0
 
     monkeypatch.setattr(zinc.training, "train_step", ten_second_step)
