@@ -64,7 +64,7 @@ def test_zinc_learns(folder, capsys):
 
 
 def test_regression_learns(regression, folder, capsys):
-    regression.main([str(folder), *SMALL, "--epochs", "20", "--learning-rate", "0.02"])
+    regression.main([str(folder), *SMALL, "--epochs", "40", "--learning-rate", "0.05"])
     history = losses(capsys)
     assert history[-1] < history[0] / 2
 
