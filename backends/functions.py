@@ -8,6 +8,9 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 
+under_transform = torch._C._are_functorch_transforms_active  # torch has no public way to ask
+
+
 def map_slices(apply: Callable[..., Any], count: int, axes: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
     """A `vmap` rule for any function: one call for each slice."""
     results = [

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from hodsl.backends.functions import is_bare, map_slices
+from hodsl.backends.functions import is_bare, map_slices, under_transform
 from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.ir.gradients import Backward, backward, differentiable, with_statistics
@@ -66,6 +65,10 @@ class FusedLoop:
         self._saved: dict[tuple[bool, ...], list[int]] = {}
 
     def __call__(self, frame: Frame, *operands: Tensor) -> tuple[Tensor, ...]:
+        if under_transform():
+            return _Transformed.apply(self, frame, *operands)
+        if not torch.is_grad_enabled() and all(map(is_bare, operands)):
+            return self.kernel(frame, operands)
         return _Fused.apply(self, frame, *operands)
 
     def gradient(self, given: tuple[bool, ...], wanted: tuple[bool, ...]) -> _Gradient:
@@ -104,20 +107,22 @@ class FusedLoop:
 fused: Callable[[Loop, type[Kernel]], FusedLoop] = functools.lru_cache(maxsize=1024)(FusedLoop)
 
 
+def _remember(ctx: Any, inputs: tuple, outputs: tuple[Tensor, ...]) -> None:
+    loop, ctx.frame = ctx.loop, _ = inputs[:2]
+    ctx.set_materialize_grads(False)
+    if loop.constant:
+        ctx.mark_non_differentiable(*[outputs[n] for n in loop.constant])
+    if any(wanted := ctx.needs_input_grad[2:]):
+        tensors = inputs[2:] + outputs
+        ctx.save_for_backward(*[tensors[n] for n in loop.saved(wanted)])
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return arguments[0].kernel(arguments[1], arguments[2:])
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
-        loop, ctx.frame = ctx.loop, _ = inputs[:2]
-        ctx.set_materialize_grads(False)
-        if loop.constant:
-            ctx.mark_non_differentiable(*[output[n] for n in loop.constant])
-        if any(wanted := ctx.needs_input_grad[2:]):
-            tensors = inputs[2:] + output
-            ctx.save_for_backward(*[tensors[n] for n in loop.saved(wanted)])
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        outputs = arguments[0].kernel(arguments[1], arguments[2:])
+        _remember(ctx, arguments, outputs)
+        return outputs
 
     @staticmethod
     @eager
@@ -125,7 +130,7 @@ class _Fused(torch.autograd.Function):
         given = tuple([gradient is not None for gradient in gradients])
         steps, results = ctx.loop.gradient(given, ctx.needs_input_grad[2:])
         known = [*ctx.saved_tensors, *gradients]
-        direct = not torch.is_grad_enabled() and all(map(is_bare, known))
+        direct = not torch.is_grad_enabled() and all(map(is_bare, known)) and not under_transform()
         for loop, places in steps:
             operands = [known[place] for place in places]
             known += loop.kernel(ctx.frame, operands) if direct else loop(ctx.frame, *operands)
@@ -138,10 +143,16 @@ class _Fused(torch.autograd.Function):
             'compile with backend="scatter", or use reverse mode, as in jacrev(jacrev(f))'
         )
 
+
+class _Transformed(_Fused):
+    """The form that torch.func needs, whose `apply` takes longer than a small kernel."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return arguments[0].kernel(arguments[1], arguments[2:])
+
+    setup_context = staticmethod(_remember)
+
     @staticmethod
     def vmap(info: Any, axes: tuple, *arguments: Any) -> tuple:
-        return map_slices(_Fused.apply, info.batch_size, axes, arguments)
-
-
-# `apply` inspects this signature on every call, which takes longer than a small kernel.
-_Fused.forward.__signature__ = inspect.signature(_Fused.forward)  # type: ignore[attr-defined]
+        return map_slices(_Transformed.apply, info.batch_size, axes, arguments)

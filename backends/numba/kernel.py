@@ -20,7 +20,7 @@ from hodsl.tables.frame import Frame
 
 _WORK_FOR_A_THREAD = 1 << 15  # features; less is done sooner than another thread wakes
 _CHUNKS_FOR_A_THREAD = 16
-_PARTIAL_SUMS = 64  # fixed, so that the number of threads cannot change a sum
+_PARTIAL_SUMS = 64  # at most; the number of threads has no say, so it cannot change a sum
 _STREAM_FROM = 6 << 20  # bytes of results; more would only push the operands out of the cache
 
 
@@ -54,30 +54,28 @@ class NumbaKernel:
         rows, useful_threads, streaming, sizes, shapes, addresses, _ = launch
         operands = list(map(readable, operands, sizes))
         outputs = [memory.allocate(shape, dtype) for shape, dtype in shapes]
-        count = min(threads.available(), useful_threads)
+        count = 1 if useful_threads == 1 else min(threads.available(), useful_threads)
         job = array.array("q", (rows, rows // (count * _CHUNKS_FOR_A_THREAD) + 1, 0, streaming, 0, 0))
         if self.source.workspace:
             workspace = memory.allocate((count * self.source.workspace,), torch.uint8)
             job[-2] = workspace.data_ptr()
         job.extend([*map(Tensor.data_ptr, operands + outputs), *addresses])
         threads.run(self.address, job.buffer_info()[0], count)
-        if self.in_parts:
+        if self.in_parts and rows > 1:
             return tuple(output.cumsum(0)[-1:].clone() for output in outputs)  # in one order, unlike sum
         return tuple(outputs)
 
     def _prepare(self, frame: Frame) -> _Launch:
-        loop, messages, columns = self.loop, 0, []
-        rows = _PARTIAL_SUMS if self.in_parts else frame.pattern(loop.rows.relation).count
-        for column in self.source.columns:
-            table = column.fetch(frame)
-            if column.kind == "length":
-                messages += int(table.sum())
-            elif column.kind == "starts":
-                messages += (count := int(table[-1 - PADDING]))
-                if self.in_parts:
-                    table = (torch.arange(_PARTIAL_SUMS + 1, device="cpu") * count // _PARTIAL_SUMS).int()
-            columns.append(table)
-        work = (rows + messages) * max(term.size for term in loop.terms)
+        loop = self.loop
+        rows = frame.pattern(loop.rows.relation).count
+        columns = [column.fetch(frame) for column in self.source.columns]
+        counts = {n: int(columns[n][-1 - PADDING]) for n, column in enumerate(self.source.columns) if column.kind == "starts"}
+        messages = sum(int(table.sum()) for table, column in zip(columns, self.source.columns) if column.kind == "length")
+        work = (rows + messages + sum(counts.values())) * max(term.size for term in loop.terms)
+        if self.in_parts and work >= 2 * _WORK_FOR_A_THREAD:
+            rows = min(_PARTIAL_SUMS, work // _WORK_FOR_A_THREAD // 2 * 2)
+            for n, count in counts.items():
+                columns[n] = torch.tensor([part * count // rows for part in range(rows + 1)], dtype=torch.int32, device="cpu")
         outputs = [((rows, *term.shape), term.dtype) for _, term in loop.outputs]
         return _Launch(
             rows=rows,
