@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-
 under_transform = torch._C._are_functorch_transforms_active  # torch has no public way to ask
 
 

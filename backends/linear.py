@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hodsl.backends.functions import is_bare
+from hodsl.backends.functions import is_bare, under_transform
 from hodsl.backends.numba import products
 from hodsl.eager import eager
 
 
 def project(weight: Tensor, bias: Tensor | None, sources: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
     """The sum of each `source @ weight[:, start : start + width].T`, and `bias`, which is `[1, width]`."""
-    if all(map(is_bare, (weight, bias, *sources))) and products.suits(sources, _columns(weight, sources, starts)[0]):
+    ordinary = not under_transform() and all(map(is_bare, (weight, bias, *sources)))
+    if ordinary and products.suits(sources, weight):
         return _Project.apply(starts, weight, bias, *sources)
     first, *others = zip(sources, _columns(weight, sources, starts))
     result = F.linear(*first, None if bias is None else bias[0])
@@ -44,7 +45,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple:
         weight, *sources = ctx.saved_tensors
         _, for_weight, for_bias, *for_sources = ctx.needs_input_grad
-        direct = not torch.is_grad_enabled() and is_bare(gradient) and gradient.data_ptr()
+        direct = not torch.is_grad_enabled() and not under_transform() and is_bare(gradient) and gradient.data_ptr()
         gradient = gradient.contiguous()
         with torch.autocast("cpu", enabled=False):
             d_weight: Any = 0 if for_weight else None

@@ -12,7 +12,6 @@ from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.grammar.parser import normal_name
 from hodsl.lowering.names import Kind
-from hodsl.passes.layers import see_into
 from hodsl.plan import Plan
 from hodsl.plan.describe import symbolic
 from hodsl.plan.trial import Trial
@@ -87,8 +86,7 @@ class Module(nn.Module):
     def _prepare(self, data: Any, tensors: dict[str, Any]) -> tuple[Call, dict[str, Any], torch.dtype]:
         bindings = self._bindings()
         operands, batch = gather_inputs(self._program, data, tensors, bindings)
-        layers = see_into(bindings, operands[0].device) if operands else ()
-        call = Call(self._program, operands, batch, self._options(bindings), layers)
+        call = Call(self._program, operands, batch, self._options(bindings), bindings)
         return call, bindings, call.setting.floating or self._precision()
 
     def plan(self, data: Any = None, /, **tensors: Any) -> Plan:

@@ -69,13 +69,19 @@ class NumbaKernel:
         loop = self.loop
         rows = frame.pattern(loop.rows.relation).count
         columns = [column.fetch(frame) for column in self.source.columns]
-        counts = {n: int(columns[n][-1 - PADDING]) for n, column in enumerate(self.source.columns) if column.kind == "starts"}
-        messages = sum(int(table.sum()) for table, column in zip(columns, self.source.columns) if column.kind == "length")
+        counts = {
+            n: int(columns[n][-1 - PADDING]) for n, column in enumerate(self.source.columns) if column.kind == "starts"
+        }
+        messages = sum(
+            int(table.sum()) for table, column in zip(columns, self.source.columns) if column.kind == "length"
+        )
         work = (rows + messages + sum(counts.values())) * max(term.size for term in loop.terms)
         if self.in_parts and work >= 2 * _WORK_FOR_A_THREAD:
             rows = min(_PARTIAL_SUMS, work // _WORK_FOR_A_THREAD // 2 * 2)
             for n, count in counts.items():
-                columns[n] = torch.tensor([part * count // rows for part in range(rows + 1)], dtype=torch.int32, device="cpu")
+                columns[n] = torch.tensor(
+                    [part * count // rows for part in range(rows + 1)], dtype=torch.int32, device="cpu"
+                )
         outputs = [((rows, *term.shape), term.dtype) for _, term in loop.outputs]
         return _Launch(
             rows=rows,

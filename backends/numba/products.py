@@ -23,11 +23,12 @@ _MOST_PARTS = 32  # fixed, so that the number of threads cannot change a sum
 
 
 def suits(sources: Sequence[Tensor], weight: Tensor) -> bool:
-    """Whether these kernels are for rows of `sources` and this part of a weight."""
+    """Whether these kernels are for rows of `sources`, and the columns of `weight` that they meet."""
+    weights = len(weight) * sum(source.shape[-1] for source in sources)
     return (
         weight.dtype in (torch.float32, torch.float64)
-        and weight.nbytes <= _LARGEST_WEIGHT
-        and len(sources[0]) * weight.numel() >= _LEAST_WORK
+        and weights * weight.itemsize <= _LARGEST_WEIGHT
+        and len(sources[0]) * weights >= _LEAST_WORK
         and all(t.is_cpu and t.dim() == 2 and t.dtype == weight.dtype and t.data_ptr() for t in (weight, *sources))
         and _registers() is not None
     )

@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 
 NO_INDEX = join((), TRUE)
 
+Features = tuple[tuple[str, Shape, bool], ...]  # each operand's shape, and whether it is floating
+
 
 class Insight(NamedTuple):
     """What a call shows of its operands and its modules."""
 
     floating: torch.dtype  # that of them all
-    features: tuple[tuple[str, Shape, bool], ...]  # each operand's shape, and whether it is floating
+    features: Features
     layers: Layers
 
 

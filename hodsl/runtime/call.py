@@ -8,7 +8,6 @@ import torch
 from hodsl.errors import error_at
 from hodsl.ir.formulas import GRAPH, Relation
 from hodsl.lowering.names import Tensor
-from hodsl.passes.layers import Layers
 from hodsl.runtime.domains import Batch, on_axes
 from hodsl.runtime.operands import Operand
 from hodsl.runtime.program import Options, Program
@@ -23,10 +22,10 @@ from hodsl.tensors import MaskedTensor, SparseTensor
 
 class Call:
     def __init__(
-        self, program: Program, operands: Sequence[Operand], batch: Batch, options: Options, layers: Layers
+        self, program: Program, operands: Sequence[Operand], batch: Batch, options: Options, bindings: Mapping[str, Any]
     ) -> None:
         self.program, self.operands = program, operands
-        self.setting = setting = find_setting(program, operands, batch, options, layers)
+        self.setting = setting = find_setting(program, operands, batch, options, bindings)
         patterns: dict[Relation, Pattern] = {given: on_axes(operands[n], axes) for n, given, axes in setting.sparse}
         memo = {} if setting.memo is None else setting.memo
         self.frame = Frame(setting.graphs, setting.device, setting.axes, patterns, setting.owners, memo)

@@ -4,7 +4,8 @@ import functools
 from typing import NamedTuple
 
 from hodsl.grammar.parser import parse
-from hodsl.ir.rules import Step, without_unused
+from hodsl.ir.logic import as_formula
+from hodsl.ir.rules import Invoke, Step, without_unused
 from hodsl.lowering.lower import Callee, Lowered, Signature, lower
 from hodsl.lowering.names import Kind, resolve
 from hodsl.passes.draft import Insight
@@ -26,6 +27,7 @@ class Program:
         self.names = resolve(parse(source, dict(kinds)), dict(kinds))
         self.inputs = tuple(tensor.written for tensor in self.names.operands if tensor.origin == "input")
         self.planned = functools.lru_cache(maxsize=1024)(self._planned)
+        self.has_large_calls = functools.lru_cache(maxsize=1024)(self._has_large_calls)
         self._lowered = functools.lru_cache(maxsize=64)(functools.partial(lower, self.names))
         self._driver = functools.lru_cache(maxsize=64)(self._make_driver)
 
@@ -46,6 +48,13 @@ class Program:
         # Other sizes mostly give the same steps, and so the same driver, for other reasons.
         driver = self._driver(signature, steps, sizes.backend)
         return lowered, driver._replace(steps=shown(steps), rewrites=tuple(rewrites))
+
+    def _has_large_calls(self, signature: Signature, sizes: Sizes) -> bool:
+        from hodsl.planner.costs import CostModel
+
+        model, steps = CostModel(sizes), self._lowered(signature).steps
+        rows = [model.count(step.rows.indices, as_formula(step.rows)) for step in steps if isinstance(step, Invoke)]
+        return any(count * sizes.width >= model.rates.open_from for count in rows)
 
     def _make_driver(self, signature: Signature, steps: tuple[Step, ...], backend: str) -> Driver:
         return make_driver(self.names, self._lowered(signature), steps, backend)

@@ -1,8 +1,8 @@
 """All that follows from a call's patterns, shapes and dtypes. It is worked out once, for every layer."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from hodsl.backends.choice import choose_backend
 from hodsl.errors import error_at
 from hodsl.ir.formulas import Given
 from hodsl.lowering.lower import Lowered, Signature, Storage
-from hodsl.passes.draft import Insight
-from hodsl.passes.layers import Layers
+from hodsl.passes.draft import Features, Insight
+from hodsl.passes.layers import Layers, see_into
 from hodsl.planner.sizes import DomainSize, Sizes, rounded
 from hodsl.runtime.domains import Batch, Domains, is_per_graph
 from hodsl.runtime.driver import Driver
@@ -42,17 +42,42 @@ class Setting:
     memo: dict[Any, Any] | None  # a shortcut to the tables, unless they depend on values
 
 
+@dataclass(frozen=True)
+class _Outline:
+    """A setting but for its steps, which also depend on what the modules are like at each call."""
+
+    planned: Callable[..., tuple[Lowered, Driver]]
+    setting: Callable[..., Setting]
+    features: Features
+    dtypes: frozenset[torch.dtype]  # the floating ones, if the backend has passes
+    looks_into_modules: bool  # they are large enough to repay it
+    device: torch.device
+    settings: dict[Layers, Setting] = field(default_factory=dict)
+
+    def finish(self, layers: Layers) -> Setting:
+        dtypes = self.dtypes | {layer.dtype for _, found in layers for layer in found if layer.dtype}
+        # In half or mixed precision, the places where results are rounded would show.
+        even = dtypes in ({torch.float32}, {torch.float64})
+        lowered, driver = self.planned(Insight(next(iter(dtypes)), self.features, layers) if even else None)
+        return self.setting(lowered=lowered, driver=driver, memo=None if driver.tests_values else {})
+
+
 def find_setting(
-    program: Program, operands: Sequence[Operand], batch: Batch, options: Options, layers: Layers
+    program: Program, operands: Sequence[Operand], batch: Batch, options: Options, bindings: Mapping[str, Any]
 ) -> Setting:
     patterns = [operand.pattern for operand in operands if operand.pattern]
     if all(pattern.transient for pattern in patterns):
-        return _work_out(program, operands, batch, options, layers)
-    key = (program, options, layers, batch, *[operand.kind for operand in operands])
-    return cached(key, patterns, lambda: _work_out(program, operands, batch, options, layers))
+        outline = _work_out(program, operands, batch, options)
+    else:
+        key = (program, options, batch, *[operand.kind for operand in operands])
+        outline = cached(key, patterns, lambda: _work_out(program, operands, batch, options))
+    layers = see_into(bindings, outline.device) if outline.looks_into_modules else ()
+    if (setting := outline.settings.get(layers)) is None:
+        setting = outline.settings[layers] = outline.finish(layers)
+    return setting
 
 
-def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, options: Options, layers: Layers) -> Setting:
+def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, options: Options) -> _Outline:
     for operand in operands:
         check_operand(operand)
     domains = Domains(operands, program.names.shared, batch)
@@ -72,9 +97,9 @@ def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, optio
     floats = [op.values.dtype for op in inputs if op.values is not None and op.values.is_floating_point()]
     backend, why = choose_backend(options.backend, domains.device)
     sizes = _sizes(domains, first_with, max(1, options.width, *(operand.width for operand in inputs)), backend)
-    insight = None if backend == "scatter" else _insight(operands, layers)
-    lowered, driver = program.planned(Signature(tuple(storages), options.bindings), sizes, options.strategy, insight)
-    return Setting(
+    signature = Signature(tuple(storages), options.bindings)
+    setting = functools.partial(
+        Setting,
         device=domains.device,
         graphs=domains.graphs,
         batched=domains.batched,
@@ -85,21 +110,16 @@ def _work_out(program: Program, operands: Sequence[Operand], batch: Batch, optio
         floating=functools.reduce(torch.promote_types, floats) if floats else None,
         backend=backend,
         why_backend=why,
-        lowered=lowered,
-        driver=driver,
-        memo=None if driver.tests_values else {},
     )
-
-
-def _insight(operands: Sequence[Operand], layers: Layers) -> Insight | None:
-    """None where precisions are mixed or half, since then the places where results are rounded would show."""
-    valued = [(operand, operand.values.dtype) for operand in operands if operand.values is not None]
-    dtypes = {dtype for _, dtype in valued if dtype.is_floating_point}
-    dtypes |= {layer.dtype for _, found in layers for layer in found if layer.dtype}
-    if dtypes not in ({torch.float32}, {torch.float64}):
-        return None
-    features = tuple((operand.tensor.name, operand.features, dtype.is_floating_point) for operand, dtype in valued)
-    return Insight(dtypes.pop(), features, layers)
+    valued = [(op, op.values.dtype) for op in operands if op.values is not None and backend != "scatter"]
+    return _Outline(
+        functools.partial(program.planned, signature, sizes, options.strategy),
+        setting,
+        tuple((operand.tensor.name, operand.features, dtype.is_floating_point) for operand, dtype in valued),
+        frozenset(dtype for _, dtype in valued if dtype.is_floating_point),
+        backend != "scatter" and program.has_large_calls(signature, sizes),
+        domains.device,
+    )
 
 
 def _check_graph_rows(operand: Operand, graphs: int) -> None:
