@@ -1,9 +1,16 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
-import hodsl
 from tests import devices
 
+# Kernels are kept from run to run, but apart from the user's own.
+_CACHES = Path(__file__).parents[1] / ".pytest_cache" / "kernels"
+for variable in ("HODSL_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+    os.environ[variable] = str(_CACHES / variable.partition("_")[0].lower())
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads of one test process would starve the others
 devices.set_up_triton()
 
 
@@ -17,7 +24,7 @@ def triton_on_the_gpu(request, monkeypatch):
     """Tests that take "triton" as a parameter make their tensors on the CPU."""
     parameters = getattr(getattr(request.node, "callspec", None), "params", {})
     if devices.DEVICE == "cuda" and any(value == "triton" for value in parameters.values() if isinstance(value, str)):
-        monkeypatch.setattr(hodsl, "compile", devices.compiling_for("cuda"))
+        devices.run_triton_layers_on("cuda", monkeypatch)
 
 
 @pytest.fixture(params=["scatter", "numba"])

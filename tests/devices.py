@@ -1,11 +1,12 @@
 """Lets tests that are written for a CPU check Triton kernels: on a GPU if there is one, else in the interpreter."""
 
+import contextlib
 import importlib.util
-import itertools
 import os
 
 import pytest
 import torch
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_map
 
 import hodsl
@@ -27,30 +28,33 @@ def moved(tree, device):
     return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, tree)
 
 
-def run_on(layer, device):
-    """Makes the layer take tensors from any device, compute on `device`, and give its results on the CPU."""
-
-    def forward(data=None, /, **tensors):
-        del layer.forward
-        try:
-            state = moved(dict(itertools.chain(layer.named_parameters(), layer.named_buffers())), device)
-            result = torch.func.functional_call(layer, state, (moved(data, device),), moved(tensors, device))
-        finally:
-            layer.forward = forward
-        return moved(result, "cpu")
-
-    layer.forward = forward
-    return layer
+@contextlib.contextmanager
+def visiting(layer, device):
+    """The layer's weights are on `device`, and still get their gradients and running statistics where they live."""
+    buffers = dict(layer.named_buffers())
+    state = moved(dict(layer.named_parameters()) | buffers, device)
+    lowered = torch.is_autocast_enabled("cpu")
+    autocast = torch.autocast(torch.device(device).type, torch.get_autocast_dtype("cpu"), enabled=lowered)
+    with _reparametrize_module(layer, state, tie_weights=True), autocast:
+        yield
+    for name, buffer in buffers.items():
+        buffer.data.copy_(state[name].detach())
 
 
-def compiling_for(device, compile=hodsl.compile):
-    """`hodsl.compile`, but Triton layers run on `device`."""
+def run_triton_layers_on(device, monkeypatch):
+    """Layers with backend="triton" then take tensors from the CPU, compute on `device`, and give results on the CPU."""
 
-    def compile_for_device(source, **options):
-        layer = compile(source, **options)
-        return run_on(layer, device) if options.get("backend") == "triton" else layer
+    def there(method):
+        def wrapper(layer, /, *data, **tensors):
+            if layer._rules["backend"] != "triton":
+                return method(layer, *data, **tensors)
+            with visiting(layer, device):
+                return moved(method(layer, *moved(data, device), **moved(tensors, device)), "cpu")
 
-    return compile_for_device
+        return wrapper
+
+    for name in ("forward", "plan"):
+        monkeypatch.setattr(hodsl.Module, name, there(getattr(hodsl.Module, name)))
 
 
 def set_up_triton():

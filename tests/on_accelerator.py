@@ -13,7 +13,7 @@ from hodsl.backends.triton import kernel
 from hodsl.data import Loader, Sample, all_pairs, edge_rooted, k_hop, resistance
 from hodsl.nn import SSWLConv
 from tests import accelerator
-from tests.devices import TRITON, moved
+from tests.devices import TRITON, moved, run_triton_layers_on
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -150,7 +150,6 @@ def test_a_fresh_batch_waits_a_few_times_in_its_first_layer(device, backend, gra
     del inputs["batch"]
     layers = (SSWLConv(WIDTH, WIDTH, backend=backend, strategy="sparse").to(device) for _ in range(2))
     first, second = (waits_in(outcome, layer, inputs, leaves) for layer in layers)
-    print(first)
     assert 0 < first.total() <= 12
     assert not second
 
@@ -187,3 +186,16 @@ def test_a_loaded_batch_moves(device, backend, workers):
         assert_same([there(batch)], [here(twin)], device)
     if workers:  # they have learnt which tables to build
         assert waits[0] and not waits[-1]
+
+
+@pytest.mark.parametrize("backend", [TRITON], indirect=True)
+def test_what_takes_cpu_tests_to_a_gpu_keeps_gradients_and_statistics(device, backend, monkeypatch):
+    run_triton_layers_on(device, monkeypatch)
+    rule, norm, graphs = "h[i] = sum_k norm(X[i,k])", nn.BatchNorm1d(WIDTH), adjacency([4, 5])
+    here, there = (hodsl.compile(rule, backend=name, norm=copy.deepcopy(norm)) for name in ("scatter", backend))
+    inputs, leaves = make_inputs(*graphs, "cpu")
+    accelerator.waits.clear()
+    torch.testing.assert_close(outcome(there, inputs, leaves), outcome(here, inputs, leaves))
+    torch.testing.assert_close(there.state_dict(), here.state_dict())
+    assert "copy to the device" in accelerator.waits
+    assert there.plan(inputs).to_dict()["backend"] == "triton"
