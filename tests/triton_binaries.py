@@ -3,11 +3,16 @@
 `HODSL_TEST_KERNELS=FOLDER pytest` notes them there, and `python -m tests.triton_binaries FOLDER` compiles them.
 """
 
+import argparse
+import contextlib
+import itertools
 import json
 import linecache
 import multiprocessing
+import os
 import re
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -16,6 +21,7 @@ import torch
 from hodsl.backends.source import digest, load
 
 ARCHITECTURES = (80, 90)
+SHARED_MEMORY = 99 * 1024  # bytes; a launch that needs more fails on the smallest cards that are supported
 TYPES = {
     torch.bool: "u1",
     torch.int32: "i32",
@@ -39,7 +45,8 @@ def note_launches(folder):
             types = [f"*{TYPES[value.dtype]}" if torch.is_tensor(value) else value for value in arguments]
             names = [digest(code), *(kind for kind in types if isinstance(kind, str))]
             text = json.dumps({"code": code, "function": kernel.fn.__name__, "types": types, "options": options})
-            Path(folder, f"{digest(repr(names))}.json").write_text(text)
+            with contextlib.suppress(FileExistsError), Path(folder, f"{digest(repr(names))}.json").open("x") as file:
+                file.write(text)
             return run(kernel, grid)(*arguments, **options)
 
         return launch
@@ -63,27 +70,36 @@ def compile_launch(path, architecture):
     return triton.compile(source, GPUTarget("cuda", architecture, 32), launch["options"])
 
 
-def faults(path):
-    found = []
-    for architecture in ARCHITECTURES:
-        try:
-            assembly = compile_launch(path, architecture).asm
-            assert assembly["cubin"]
-            assert not re.search(r"^\s*(@\S+\s+)?(atom|red)\.", assembly["ptx"], re.MULTILINE), "it uses atomics"
-        except Exception as error:
-            found.append(f"{path}, sm_{architecture}: {error!r}")
-    return found
+def fault(path, architecture):
+    try:
+        binary = compile_launch(path, architecture)
+        assert binary.asm["cubin"]
+        assert not re.search(r"^\s*(@\S+\s+)?(atom|red)\.", binary.asm["ptx"], re.MULTILINE), "it uses atomics"
+        assert binary.metadata.shared <= SHARED_MEMORY, f"it needs {binary.metadata.shared} bytes of shared memory"
+    except Exception as error:
+        return f"{path}, sm_{architecture}: {error!r}"
+    return None
 
 
-def main(folder):
+def main():
     import triton
 
-    paths = sorted(Path(folder).glob("*.json"))
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        found = [fault for each in pool.map(faults, paths) for fault in each]
-    print(*found, f"Triton {triton.__version__}: {len(paths)} kernels, {len(found)} faults", sep="\n")
-    return bool(found) or not paths
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--architectures", type=int, nargs="+", default=ARCHITECTURES)
+    parser.add_argument("--processes", type=int, help="default: one for each core")
+    args = parser.parse_args()
+    jobs = list(itertools.product(sorted(args.folder.glob("*.json")), args.architectures))
+    if not jobs:
+        parser.error(f"no kernels are noted in {args.folder}")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ |= {"TRITON_CACHE_DIR": cache, "TRITON_INTERPRET": "0"}  # for the workers
+        with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+            faults = list(filter(None, pool.map(fault, *zip(*jobs))))
+    cards = " and ".join(f"sm_{architecture}" for architecture in args.architectures)
+    print(*faults, f"Triton {triton.__version__} for {cards}: {len(jobs)} binaries, {len(faults)} faults", sep="\n")
+    return bool(faults)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())
