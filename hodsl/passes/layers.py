@@ -36,6 +36,10 @@ def see_into(bindings: Mapping[str, Any], device: torch.device) -> Layers:
     return tuple((name, tuple(found)) for name, module, found in modules if _add(module, (), device, found))
 
 
+def is_hooked(module: nn.Module) -> bool:
+    return any(map(vars(module).get, _HOOKS)) or any(map(vars(all_modules).get, _GLOBAL_HOOKS))
+
+
 def _autocasts(device: str) -> bool:
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 

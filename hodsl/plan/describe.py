@@ -185,6 +185,7 @@ def step_facts(step: Step, ran: Ran, frame: Frame) -> Data:
     """What only a run can tell."""
     rows, *features = ran.result.shape
     facts: Data = {"rows": rows, "features": features, "memory": ran.result.nbytes, "flops": ran.flops}
+    facts["notes"] = [*step.notes, *ran.notes]
     if tables := set(_message_tables(step)):
         facts["messages"] = sum(frame.pattern(table.relation).count for table in tables)
     if ran.variant:

@@ -34,6 +34,7 @@ class Ran(NamedTuple):
     variant: Variant | None = None
     function: Any = None
     flops: int | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass
