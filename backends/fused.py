@@ -151,7 +151,9 @@ class _Transformed(_Fused):
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
         return arguments[0].kernel(arguments[1], arguments[2:])
 
-    setup_context = staticmethod(_remember)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
+        _remember(ctx, inputs, output)
 
     @staticmethod
     def vmap(info: Any, axes: tuple, *arguments: Any) -> tuple:
