@@ -115,8 +115,8 @@ def test_the_disk_cache_serves_later_processes_and_mends_itself(tmp_path):
     second = run_script(SCRIPT, tmp_path)
     assert "data loaded" in second
     assert "data saved" not in second
-    (compiled,) = tmp_path.rglob("*.nbc")
-    compiled.write_bytes(compiled.read_bytes()[:100])
+    for compiled in tmp_path.rglob("*.nbc"):
+        compiled.write_bytes(compiled.read_bytes()[:100])
     assert "data saved" in run_script(SCRIPT, tmp_path)
 
 

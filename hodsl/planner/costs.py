@@ -34,37 +34,38 @@ GRAPHS, WIDTH, MESSAGES = sympy.symbols("b d |T|", positive=True)
 
 
 class Rates(NamedTuple):
-    """Nanoseconds for a unit of each kind of work, forward and backward."""
+    """Nanoseconds for a unit of each kind of work, forward and backward. Six layers are taken to share a table."""
 
     message: float  # one operation on one feature of a message
     visit: float  # coming to a message, or to a candidate in a block, whatever its width
-    table: float  # building one message of a table, which layers share
+    guess: float  # more for a candidate, at worst, if it is hard to foresee which are messages
+    table: float  # building one entry of a table
     block: float  # copying one number to or from a padded block
     matmul: float  # one operation within a matrix product
     dense: float  # one masked elementwise operation on a padded block
     step: float  # running a step at all
-    masked_step: float  # the same on padded blocks
-    linear: float = 0.018  # one weight of a linear map, on one row
-    open_from: float = 2**15  # numbers in a module's argument; on fewer, torch's own call is the quicker
+    masked_step: float  # the same with the masked strategy, beyond the fixed cost of a table
+    linear: float  # one weight of a linear map, on one row
+    open_from: float  # numbers in a module's argument; on fewer, torch's own call is the quicker
 
 
-# By whether the device is a CPU, and whether the backend fuses. A GPU's are estimates from an H100's data sheet.
+# Measured with benchmarks/strategies.py.
+_CPU = Rates(
+    message=0.075, visit=1.3, guess=10, table=4.5, block=6, matmul=0.018, dense=2,
+    step=1e5, masked_step=3e5, linear=0.018, open_from=1e5,
+)  # fmt: skip
+# Estimated from an H100's bandwidth and float32 rate.
+_GPU = Rates(
+    message=1e-3, visit=0.02, guess=0, table=0.3, block=0.03, matmul=1e-4, dense=0.02,
+    step=1e5, masked_step=3e5, linear=2e-4, open_from=4e6,
+)  # fmt: skip
+
+# By whether the device is a CPU, and whether the backend fuses.
 RATES = {
-    (True, False): Rates(1.2, visit=10, table=20, block=3, matmul=0.05, dense=2, step=100e3, masked_step=400e3),
-    (True, True): Rates(0.06, visit=3, table=20, block=3, matmul=0.05, dense=2, step=100e3, masked_step=400e3),
-    (False, False): Rates(0.02, visit=0.05, table=0.5, block=0.03, matmul=1e-4, dense=0.02, step=1e5, masked_step=5e5),
-    (False, True): Rates(
-        1e-3,
-        visit=0.02,
-        table=0.5,
-        block=0.03,
-        matmul=1e-4,
-        dense=0.02,
-        step=1e5,
-        masked_step=5e5,
-        linear=2e-4,
-        open_from=2**22,
-    ),
+    (True, True): _CPU,
+    (True, False): _CPU._replace(message=1.2, visit=10),
+    (False, True): _GPU,
+    (False, False): _GPU._replace(message=0.02, visit=0.05),
 }
 
 
@@ -149,10 +150,13 @@ class CostModel:
         # The gradients try the candidates of each operand's tuples, which may be more.
         shares = [self.chance(part) for part in (needed, *conjuncts(reduction.where))]
         candidates = self.count(indices, TRUE) * sum(shares) / len(shares)
-        work = rates.message * _operations(reduction) * self.sizes.width * messages + 2 * rates.visit * candidates
-        lookups = rates.table * sum(self.count(distinct(part.free), TRUE) for part in conjuncts(reduction.where))
+        passing = min(messages / (candidates or 1), 1)
+        work = rates.message * _operations(reduction) * self.sizes.width * messages
+        work += (rates.visit + rates.guess * min(5 * passing * (1 - passing), 1)) * candidates
+        grids = sum(self.count(distinct(part.free), TRUE) for part in conjuncts(reduction.where))
+        tables = rates.table * (grids + 4 * self.count(rows, needed))
         flops = _operations(reduction) * self._block(indices) * WIDTH
-        return Cost(flops, work + lookups + rates.table * self.count(rows, needed) + rates.step, looped=True)
+        return Cost(flops, work + tables + rates.masked_step, looped=True)
 
     def _in_padded_blocks(self, rows: Indices, indices: Indices, reduction: Reduce) -> Cost:
         flops = _operations(reduction) * self._block(indices) * WIDTH
