@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from hodsl.backends import recipes
 from hodsl.backends.functions import is_bare, map_slices, under_transform
 from hodsl.eager import eager
 from hodsl.errors import HodslError
@@ -48,7 +49,7 @@ def readable(tensor: Tensor, expected: tuple[int, torch.device]) -> Tensor:
 class _Gradient(NamedTuple):
     """Places are in a list of the saved tensors, the incoming gradients, and then each step's outputs."""
 
-    steps: list[tuple[FusedLoop, list[int]]]
+    steps: list[tuple[FusedLoop, list[int], set[int]]]  # with what each reads, and what nothing reads after it
     results: list[int | None]
 
 
@@ -79,9 +80,13 @@ class FusedLoop:
             names += [plan.incoming.get(name, "") for name in self.outputs]
             steps = []
             for loop in loops:
-                steps.append((loop, [names.index(name) for name in loop.inputs]))
+                steps.append((loop, [names.index(name) for name in loop.inputs], set[int]()))
                 names += loop.outputs
             results = [names.index(plan.results[name]) if name in plan.results else None for name in self.inputs]
+            needed = set(results)
+            for _, places, spent in reversed(steps):
+                spent.update(set(places) - needed)
+                needed.update(places)
             self._gradients[given, wanted] = _Gradient(steps, results)
         return self._gradients[given, wanted]
 
@@ -101,7 +106,7 @@ class FusedLoop:
         """The kernel, and those of its first derivative."""
         given = tuple(n == 0 for n in range(len(self.outputs)))
         steps = self.gradient(given, (True,) * len(self.inputs)).steps
-        return [self.kernel.code, *(loop.kernel.code for loop, _ in steps)]
+        return [self.kernel.code, *(loop.kernel.code for loop, *_ in steps)]
 
 
 fused: Callable[[Loop, type[Kernel]], FusedLoop] = functools.lru_cache(maxsize=1024)(FusedLoop)
@@ -114,7 +119,7 @@ def _remember(ctx: Any, inputs: tuple, outputs: tuple[Tensor, ...]) -> None:
         ctx.mark_non_differentiable(*[outputs[n] for n in loop.constant])
     if any(wanted := ctx.needs_input_grad[2:]):
         tensors = inputs[2:] + outputs
-        ctx.save_for_backward(*[tensors[n] for n in loop.saved(wanted)])
+        recipes.save(ctx, [tensors[n] for n in loop.saved(wanted)])
 
 
 class _Fused(torch.autograd.Function):
@@ -129,11 +134,13 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
         given = tuple([gradient is not None for gradient in gradients])
         steps, results = ctx.loop.gradient(given, ctx.needs_input_grad[2:])
-        known = [*ctx.saved_tensors, *gradients]
+        known: list[Any] = [*recipes.restore(ctx), *gradients]
         direct = not torch.is_grad_enabled() and all(map(is_bare, known)) and not under_transform()
-        for loop, places in steps:
+        for loop, places, spent in steps:
             operands = [known[place] for place in places]
             known += loop.kernel(ctx.frame, operands) if direct else loop(ctx.frame, *operands)
+            for place in spent:
+                known[place] = None
         return None, None, *[None if place is None else known[place] for place in results]
 
     @staticmethod

@@ -1,6 +1,5 @@
 """A linear map of several tensors, each by its own columns of one weight."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hodsl.backends import recipes
 from hodsl.backends.functions import is_bare, under_transform
 from hodsl.backends.numba import products
 from hodsl.eager import eager
@@ -16,8 +16,14 @@ from hodsl.eager import eager
 def project(weight: Tensor, bias: Tensor | None, sources: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
     """The sum of each `source @ weight[:, start : start + width].T`, and `bias`, which is `[1, width]`."""
     ordinary = not under_transform() and all(map(is_bare, (weight, bias, *sources)))
-    if ordinary and products.suits(sources, weight):
+    if ordinary and (
+        products.suits(sources, weight) or (sources[0].dim() == 2 and any(map(recipes.recipe_of, sources)))
+    ):
         return _Project.apply(starts, weight, bias, *sources)
+    return _in_torch(weight, bias, sources, starts)
+
+
+def _in_torch(weight: Tensor, bias: Tensor | None, sources: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
     first, *others = zip(sources, _columns(weight, sources, starts))
     result = F.linear(*first, None if bias is None else bias[0])
     for source, columns in others:
@@ -32,36 +38,38 @@ def _columns(weight: Tensor, sources: Sequence[Tensor], starts: Sequence[int]) -
 
 
 class _Project(torch.autograd.Function):
-    """By Numba kernels. Derivatives that are themselves differentiated go by torch."""
+    """By Numba kernels where they suit, but for derivatives that are themselves differentiated."""
 
     @staticmethod
     def forward(ctx: Any, starts: Sequence[int], weight: Tensor, bias: Tensor | None, *sources: Tensor) -> Tensor:
-        ctx.places = [slice(start, start + source.shape[1]) for source, start in zip(sources, starts)]
-        ctx.save_for_backward(weight, *(sources if ctx.needs_input_grad[1] else ()))
+        ctx.places = [slice(start, start + source.shape[-1]) for source, start in zip(sources, starts)]
+        ctx.suits = products.suits(sources, weight)
+        recipes.save(ctx, [weight, *(sources if ctx.needs_input_grad[1] else ())])
+        if not ctx.suits:
+            return _in_torch(weight, bias, sources, starts)
         return products.multiply(sources, torch.cat([weight[:, place].T for place in ctx.places]), bias)
 
     @staticmethod
     @eager
     def backward(ctx: Any, gradient: Tensor) -> tuple:
-        weight, *sources = ctx.saved_tensors
+        weight, *sources = recipes.restore(ctx)
         _, for_weight, for_bias, *for_sources = ctx.needs_input_grad
-        direct = not torch.is_grad_enabled() and not under_transform() and is_bare(gradient) and gradient.data_ptr()
-        gradient = gradient.contiguous()
-        with torch.autocast("cpu", enabled=False):
-            d_weight: Any = 0 if for_weight else None
-            d_bias = None
-            for source, place in zip(sources, ctx.places):
-                part, d_bias = products.correlate(gradient, source) if direct else (gradient.T @ source, None)
+        direct = ctx.suits and not (torch.is_grad_enabled() or under_transform()) and is_bare(gradient)
+        direct, gradient = direct and gradient.data_ptr(), gradient.contiguous()
+        d_weight: Any = 0 if for_weight else None
+        d_bias = None
+        with torch.autocast(weight.device.type, enabled=False):
+            for place in ctx.places if for_weight else ():
+                # A source that was computed again is freed before its gradient is made.
+                part, d_bias = (
+                    products.correlate(gradient, sources.pop(0)) if direct else (gradient.T @ sources.pop(0), None)
+                )
                 d_weight = d_weight + F.pad(part, (place.start, weight.shape[1] - place.stop))
             if for_bias:
                 d_bias = (gradient.sum(0) if d_bias is None else d_bias)[None]
-            d_sources = [
-                products.multiply([gradient], weight[:, place], None) if direct else gradient @ weight[:, place]
-                for place in itertools.compress(ctx.places, for_sources)
-            ][::-1]
-        return (
-            None,
-            d_weight,
-            d_bias if for_bias else None,
-            *[d_sources.pop() if need else None for need in for_sources],
-        )
+
+            def to_source(columns: Tensor) -> Tensor:
+                return products.multiply([gradient], columns, None) if direct else gradient @ columns
+
+            d_sources = [to_source(weight[:, place]) if need else None for place, need in zip(ctx.places, for_sources)]
+        return None, d_weight, d_bias if for_bias else None, *d_sources

@@ -95,6 +95,7 @@ class Define(Step):
     value: Expr
     internal: bool = False  # made by the planner, so never rounded to half precision
     selects: bool = False  # it only picks rows, and may hand its operand on if they turn out to be all
+    recomputed: bool = False  # in the backward pass, instead of being kept
     strategy: str = "sparse"
     looped: bool = False  # it is masked, and a fused kernel walks the blocks
     reason: str = field(default="", compare=False)

@@ -9,9 +9,10 @@ from hodsl.passes.draft import Draft, Insight
 from hodsl.passes.fusion import fuse_steps
 from hodsl.passes.linear import map_after_sums, map_pieces
 from hodsl.passes.opening import open_modules
+from hodsl.passes.recomputation import recompute_maps
 from hodsl.planner.costs import CostModel
 
-PASSES: list[Callable[[Draft], None]] = [open_modules, map_after_sums, map_pieces, fuse_steps]
+PASSES: list[Callable[[Draft], None]] = [open_modules, map_after_sums, map_pieces, fuse_steps, recompute_maps]
 
 
 def optimise(

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hodsl.backends import recipes
 from hodsl.backends.choice import BACKENDS
+from hodsl.backends.functions import under_transform
 from hodsl.backends.fused import fused
 from hodsl.backends.masked import MaskedEmitter
 from hodsl.backends.scatter import ScatterEmitter
@@ -87,10 +89,13 @@ class LoopStep:
             if variant not in frame.memo:
                 check_size(frame.pattern(self.step.rows.relation).count, variant.row_bytes, frame.device)
                 frame.memo[variant] = None
-            result = variant.function(frame, *[_as(operands[n], dtype) for n, dtype in variant.operands])
+            taken = [_as(operands[n], dtype) for n, dtype in variant.operands]
+            result = variant.function(frame, *taken)
         except TableError as error:
             raise located(error, self.step.span) from None
         result = _as(result if self.backend == "scatter" else result[0], variant.dtype)
+        if self.step.recomputed and result.requires_grad and not under_transform():
+            recipes.attach(result, recipes.Recipe(functools.partial(variant.function, frame), taken))
         if run.trace is not None:
             run.trace(Ran(result, variant))
         return result
