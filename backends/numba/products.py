@@ -89,6 +89,7 @@ class _Kernel(Source):
         lanes = size // dtype.itemsize
         self.wide = min(across * lanes, 1 << width.bit_length() - 1)
         self.tall = min(sums // -(-self.wide // lanes), _MOST_TALL)
+        self.panels = sum((end - begin) // lanes for begin, end, lanes in _panels(width, self.wide))
         for slot, name in enumerate(pointers, start=3):
             self.line(f"{name} = pointer(job[{slot}], {self.dtype})")
         self.line("while True:")
@@ -98,10 +99,13 @@ class _Kernel(Source):
             self.line("break")
         self.line("last = min(first + job[1], job[0])")
 
-    def tiles(self, start: str, products: Sequence[tuple[str, str, str]], target: str) -> None:
+    def tiles(
+        self, start: str, products: Sequence[tuple[str, str, str]], target: str, upcoming: Sequence[tuple[str, int]]
+    ) -> None:
         """For the rows `r0, r1, ...`: keeps a tile of sums in registers while it adds each product's `k` terms.
 
-        A product is the range of k, and where its left and its right factor are.
+        A product is the range of k, and where its left and its right factor are. Each step also starts to load some
+        numbers from each of the `upcoming` places: all at once, they would hold up the arithmetic.
         """
         for begin, end, lanes in _panels(self.width, self.wide):
             with self.block(f"for column in range({begin}, {end}, {lanes}):"):
@@ -110,6 +114,9 @@ class _Kernel(Source):
                     self.line(f"{total} = load({start.format(row)} + column, {lanes})")
                 for steps, left, right in products:
                     with self.block(f"for k in range({steps}):"):
+                        for place, count in upcoming:
+                            self.line(f"prefetch({place} + step * {count}, {count})")
+                        self.line("step += 1")
                         across = self.assign("across", f"load({right} + column, {lanes})", numbered=True)
                         for row, total in sums.items():
                             self.line(f"{total} = multiply_add(load({left.format(row)}, 1), {across}, {total})")
@@ -133,15 +140,16 @@ def _multiplying(depths: tuple[int, ...], width: int, dtype: torch.dtype) -> int
     kernel = _Kernel([*sources, "matrix", "bias", "result"], width, dtype)
     with kernel.block(f"for row in range(first, last, {kernel.tall}):"):
         kernel.rows_from("row", "last")
-        with kernel.block(f"for ahead in range(row + {kernel.tall}, row + {2 * kernel.tall}):"):
-            for name, depth in sources.items():
-                kernel.line(f"prefetch({name}, ahead * {depth}, {depth})")
-            kernel.line(f"prefetch(result, ahead * {width}, {width})")
+        kernel.line("step = 0")
+        upcoming = [
+            (f"{name}, (row + {2 * kernel.tall}) * {size}", -(-kernel.tall * size // (kernel.panels * sum(depths))))
+            for name, size in (sources | {"result": width}).items()
+        ]
         products = [
             (str(depth), f"{name}, {{}} * {depth} + k", f"matrix, ({sum(depths[:n])} + k) * {width}")
             for n, (name, depth) in enumerate(sources.items())
         ]
-        kernel.tiles("bias, 0", products, f"result, {{}} * {width}")
+        kernel.tiles("bias, 0", products, f"result, {{}} * {width}", upcoming)
     return kernel.compiled("multiply")
 
 
@@ -161,11 +169,13 @@ def _correlating(height: int, width: int, dtype: torch.dtype) -> int:
                 with kernel.block("for k in range(low, high):"):
                     kernel.line(f"{total} = {total} + load(gradient, k * {height} + column, {lanes})")
                 kernel.line(f"store({cell}, {total})")
+        kernel.line("step = 0")
+        sizes = {"gradient": height, "source": width}
+        upcoming = [(f"{name}, high * {size}", -(-size // (tiles * kernel.panels))) for name, size in sizes.items()]
         with kernel.block(f"for tile in range({tiles}):"):
             kernel.rows_from(f"tile * {kernel.tall}", str(height))
-            with kernel.block(f"for ahead in range(high + tile, high + {_ROWS_AT_ONCE}, {tiles}):"):
-                kernel.line(f"prefetch(gradient, ahead * {height}, {height})")
-                kernel.line(f"prefetch(source, ahead * {width}, {width})")
             place = f"parts, part + {{}} * {width}"
-            kernel.tiles(place, [("low, high", f"gradient, k * {height} + {{}}", f"source, k * {width}")], place)
+            kernel.tiles(
+                place, [("low, high", f"gradient, k * {height} + {{}}", f"source, k * {width}")], place, upcoming
+            )
     return kernel.compiled("correlate")
