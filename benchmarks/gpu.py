@@ -61,13 +61,15 @@ def run_tests(selection: str, deadline: float) -> tuple[bool, str]:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", selection, *workers]
     environment = {"HODSL_TEST_SCALE": "0.4", "OMP_NUM_THREADS": "1"} | dict(os.environ)
     with tempfile.TemporaryFile("w+") as log:
-        options = {"stdout": log, "stderr": log, "start_new_session": True}
-        process = subprocess.Popen(command, cwd=Path(__file__).parents[1], env=environment, **options)
-        stopped = not _ends(process, deadline - time.monotonic())
-        if stopped:
-            os.killpg(process.pid, signal.SIGINT)  # pytest then reports what it has done
-            if not _ends(process, 15):
-                os.killpg(process.pid, signal.SIGKILL)
+        root = Path(__file__).parents[1]
+        process = subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log, start_new_session=True)
+        try:
+            stopped = not _ends(process, deadline - time.monotonic())
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGINT)  # pytest then reports what it has done
+                if not _ends(process, 15):
+                    os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
         lines = log.read().strip().splitlines() or ["no output"]
     if not (passed := process.wait() == 0):
