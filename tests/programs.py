@@ -323,7 +323,7 @@ class Both(nn.Linear):
 
 def phi(values, index, dim_size):
     """Shows the order of the messages, and gives 0.25 for none."""
-    rank = torch.arange(len(index)) - torch.searchsorted(index, index)
+    rank = torch.arange(len(index), device=index.device) - torch.searchsorted(index, index)
     weighted = values.double() / (1 + rank).reshape(-1, *[1] * (values.dim() - 1))
     return weighted.new_full((dim_size, *values.shape[1:]), 0.25).index_add(0, index, weighted)
 
