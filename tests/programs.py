@@ -90,8 +90,8 @@ class Program:
 class Writer:
     """Writes one program. Each method returns text that uses exactly the `indices` that it is given."""
 
-    def __init__(self, draw, inputs, module_odds):
-        self.draw, self.module_odds = draw, module_odds
+    def __init__(self, draw, inputs, module_odds, layers):
+        self.draw, self.module_odds, self.layers = draw, module_odds, layers
         self.operands = inputs | INDEXED_BINDINGS
         self.read = set()
         self.nesting = 0  # of reductions
@@ -137,7 +137,11 @@ class Writer:
 
     def expression(self, indices, features, depth):
         if features == VECTOR and self.one_in(self.module_odds):
-            return f"lin({self.expression(indices, features, depth - 1)})"
+            return (
+                self.layer(indices, depth - 1)
+                if self.layers
+                else f"lin({self.expression(indices, features, depth - 1)})"
+            )
         if depth <= 0:
             return self.leaf(indices, features)
         forms = [self.product, self.product, self.addition, self.addition, self.function, self.conditional]
@@ -149,6 +153,31 @@ class Writer:
         if features == VECTOR:
             forms += [self.embedding]
         return self.pick(forms)(indices, features, depth - self.pick([1, 1, 1, 2]))
+
+    def layer(self, indices, depth):
+        """A plain module, on what the passes look for."""
+        left, right = self.split(indices)
+        form = self.pick(["plain", "plain", "cat", "cat", "nested", "sum", "of a sum", "labels"])
+        if form == "cat":
+            return f"narrow(cat({self.piece(left, VECTOR, depth)}, {self.piece(right, VECTOR, depth)}))"
+        if form == "nested":
+            inner = f"cat({self.piece(self.subset(indices), SCALAR, depth)}, {self.piece(right, VECTOR, depth)})"
+            return f"deep(cat({self.piece(left, VECTOR, depth)}, {inner}))"
+        if form == "labels" and (label := self.entry(indices, lambda operand: operand.holds == "labels")):
+            return f"coded({label})"
+        if form in ("sum", "of a sum") and len(indices) < 3 and self.nesting < 2:
+            reduced = self.fresh_indices(indices, 1, "nnnner")
+            self.nesting += 1
+            vector, number = self.expression(left + reduced, VECTOR, depth), self.leaf(right + reduced, SCALAR)
+            self.nesting -= 1
+            total = f"{self.pick(['sum', 'mean'])}_{reduced[0]}"
+            return f"({total}(lin({vector}) * {number}))" if form == "sum" else f"lin({total}({vector} * {number}))"
+        return f"{self.pick(['lin', 'mlp', 'normed'])}({self.expression(indices, VECTOR, depth)})"
+
+    def piece(self, indices, features, depth):
+        if features == VECTOR and self.one_in(4):
+            return self.embedding(indices, features, 0)
+        return self.expression(indices, features, self.union_depth(depth))
 
     def pair(self, indices, features, depth):
         left, right = self.split(indices)
@@ -298,10 +327,13 @@ def subscript(indices):
 
 
 @st.composite
-def programs(draw, plain_pairs=True, module_odds=8):
-    """One vector in `module_odds` goes through `lin`. Batches leave out `plain_pairs`, which would join graphs."""
+def programs(draw, plain_pairs=True, module_odds=8, layers=False):
+    """One vector in `module_odds` goes through `lin`, or with `layers` through any plain module.
+
+    Batches leave out `plain_pairs`, which would join graphs.
+    """
     inputs = {name: operand for name, operand in INPUTS.items() if plain_pairs or name not in "PQ"}
-    writer = Writer(draw, inputs, module_odds)
+    writer = Writer(draw, inputs, module_odds, layers)
     names = [writer.pick([name, name, name, "F", "E"]) for name in "FGH"[: writer.pick([1, 1, 2, 3])]]
     lines = [
         writer.statement(name, writer.pick([1, 2, 3, 3, 4] if len(names) == 1 else [1, 2, 2, 3])) for name in names
@@ -345,6 +377,10 @@ BINDINGS = {
     "narrow": lambda: nn.Linear(4, 2).double(),
     "both": lambda: Both(2, 2).double(),
     "embed": lambda: nn.Embedding(RELATIONS, 2).double(),
+    "mlp": lambda: nn.Sequential(nn.Linear(2, 4), nn.LayerNorm(4, eps=0.1), nn.SiLU(), nn.Linear(4, 2)).double(),
+    "deep": lambda: nn.Sequential(nn.Linear(5, 2), nn.Tanh()).double(),
+    "coded": lambda: nn.Sequential(nn.Embedding(RELATIONS, 4), nn.Linear(4, 2)).double(),
+    "normed": lambda: nn.Sequential(nn.BatchNorm1d(2), nn.GELU()).double().eval(),
     "phi": lambda: phi,
 }
 

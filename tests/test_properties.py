@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hodsl
-from tests import oracle
+from tests import devices, oracle, rates
 from tests.programs import INPUTS, batches, graphs, make_bindings, programs
 
 SCALE = float(os.environ.get("HODSL_TEST_SCALE", "1"))
 EXAMPLES = {"scatter": 150, "numba": 25, "triton": 25}  # each new kernel takes a while to compile
-AMBIGUITIES = ("two readings", "could be")
+STRATEGIES = os.environ.get("HODSL_TEST_STRATEGIES", "auto sparse masked").split()
+REFUSALS = ("two readings", "could be", "more than one row", "more than 1 value")
 pytestmark = pytest.mark.usefixtures("float64")
 SHORT_RUN = settings(
     max_examples=10, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -121,13 +122,13 @@ def gradients(results, leaves):
 
 
 def agrees(program, batch, bindings, masked, **options):
-    """Fails if hodsl and the oracle differ. False if hodsl refuses the program as ambiguous."""
+    """Fails if hodsl and the oracle differ. False if hodsl refuses an ambiguous program, or BatchNorm on one row."""
     note(f"{program.source}\nmasked inputs: {masked}, options: {options}")
     try:
         layer = hodsl.compile(program.source, **options, **bindings)
         results = layer(**batch.for_hodsl(masked))
     except hodsl.HodslError as error:
-        if any(words in str(error) for words in AMBIGUITIES):
+        if any(words in str(error) for words in REFUSALS):
             return False
         raise
     results = results if isinstance(results, tuple) else (results,)
@@ -142,7 +143,7 @@ def agrees(program, batch, bindings, masked, **options):
     return True
 
 
-def check_random_programs(backend, batched, rebind=None, **program_options):
+def check_random_programs(backend, batched, rebind=None, examples=None, salt="", **program_options):
     accepted = Counter()
 
     def check(data):
@@ -150,13 +151,13 @@ def check_random_programs(backend, batched, rebind=None, **program_options):
         members = data.draw(batches(program)) if batched else [data.draw(graphs(program))]
         sparse = [name for name in program.inputs if not INPUTS[name].plain]
         masked = data.draw(st.sampled_from([[], [], sparse, sparse[::2]]))
-        strategy = data.draw(st.sampled_from(["auto", "sparse", "masked"]))
+        strategy = data.draw(st.sampled_from(STRATEGIES))
         bindings = {name: (rebind or {}).get(name, bound) for name, bound in make_bindings(program).items()}
         accepted[agrees(program, Batch(members, batched), bindings, masked, strategy=strategy, backend=backend)] += 1
 
     # A long Hypothesis run mostly mutates its earlier examples. Short runs give over twice as many distinct programs.
-    for run in range(math.ceil(EXAMPLES[backend] * SCALE / SHORT_RUN.max_examples)):
-        seed(f"{backend} {batched} {run}")(SHORT_RUN(given(st.data())(check)))()
+    for run in range(math.ceil((examples or EXAMPLES[backend]) * SCALE / SHORT_RUN.max_examples)):
+        seed(f"{backend} {batched} {run}{salt}")(SHORT_RUN(given(st.data())(check)))()
     assert accepted[True] > 2 * accepted[False], "too many of the random programs are refused"
 
 
@@ -177,3 +178,13 @@ class MixRows(nn.Module):
 
 def test_modules_see_the_rows_that_the_language_specifies():
     check_random_programs("scatter", batched=False, rebind={"lin": MixRows()}, module_odds=2)
+
+
+@pytest.mark.parametrize("name", rates.FORCED)
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("fused", ["numba", devices.TRITON])
+def test_the_passes_change_no_result(fused, batched, name):
+    # The oracle takes one graph at a time, so only there may a module mix rows.
+    rebind = {} if batched else {"normed": nn.Sequential(nn.BatchNorm1d(2, eps=0.1), nn.Tanh())}
+    with rates.forced(name):
+        check_random_programs(fused, batched, rebind, examples=10, salt=name, module_odds=2, layers=True)
