@@ -85,6 +85,8 @@ class LoopStep:
         key = (run.floating, frame.device, *[(operand.shape[1:], operand.dtype) for operand in operands])
         if (variant := self.variants.get(key)) is None:
             variant = self.variants[key] = self.specialise(run, operands)
+        if self.moments and not self.kernel:
+            operands = self.with_live_moments(operands)
         try:
             if variant not in frame.memo:
                 check_size(frame.pattern(self.step.rows.relation).count, variant.row_bytes, frame.device)
@@ -103,6 +105,15 @@ class LoopStep:
     def selects_all(self, frame: Frame, of: Stored) -> bool:
         some, every = frame.pattern(self.step.rows.relation), frame.pattern(of.relation)
         return some.count == every.count and some.ordered and every.ordered
+
+    def with_live_moments(self, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """A batch's moments come without gradients. Kernels supply them, but torch code needs autograd to."""
+        named = dict(zip(self.names, operands))
+        for moments in self.moments:
+            of, (mean, variance, share) = named[moments.arguments[1]], moments.outputs
+            named[mean] = named[mean] + (of - named[mean]).sum(0, keepdim=True) * named[share]
+            named[variance] = (of - named[mean]).square().sum(0, keepdim=True) * named[share]
+        return tuple(named.values())
 
     def specialise(self, run: Run, operands: Sequence[Tensor]) -> Variant:
         named = dict(zip(self.names, operands))
