@@ -80,10 +80,12 @@ def map_after_sums(draft: Draft) -> None:
         draft.report(
             step.span, f"{linear.weight} multiplies after the {found.reduction.reducer}, where that is cheaper"
         )
-        if not linear.bias:
-            return result
-        times = found.of(rules.ONE, step.span)
-        return _add(step.span, result, Apply("mul", (times, Load(linear.bias, NO_INDEX)), step.span))
+        terms: list[Expr] = [result]
+        if linear.bias:
+            terms.append(Apply("mul", (found.of(rules.ONE, step.span), Load(linear.bias, NO_INDEX)), step.span))
+        # A row without messages must pass no gradient to the weight, even if its own is NaN.
+        count = replace(found.reduction, reducer="count", body=rules.ONE)
+        return Apply("select", (Apply("gt", (count, rules.ZERO)), _add(step.span, *terms), rules.ZERO))
 
     for step in draft.begin():
         if isinstance(step, Define) and rules.outer_reductions(step.value):
