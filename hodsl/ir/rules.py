@@ -155,6 +155,11 @@ class Lookup(Part):
 
 
 @dataclass(frozen=True)
+class Occurring(Part):
+    """Takes the same, and gives the table with 0 for each label that does not occur."""
+
+
+@dataclass(frozen=True)
 class Moments(Part):
     """Takes a BatchNorm and a tensor with the rows `of`. The loops that read the results supply their gradients."""
 

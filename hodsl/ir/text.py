@@ -21,7 +21,22 @@ from hodsl.ir.formulas import (
     conjuncts,
 )
 from hodsl.ir.logic import definition, opened
-from hodsl.ir.rules import Apply, Const, Define, Expr, Holds, Invoke, Load, Lookup, Moments, Project, Reduce, Step, walk
+from hodsl.ir.rules import (
+    Apply,
+    Const,
+    Define,
+    Expr,
+    Holds,
+    Invoke,
+    Load,
+    Lookup,
+    Moments,
+    Occurring,
+    Project,
+    Reduce,
+    Step,
+    walk,
+)
 
 Namer = Callable[[Relation], str]
 
@@ -126,6 +141,8 @@ def step_text(step: Step, namer: Namer = _unnamed) -> str:
         value = " + ".join([*(f"{w} @ {entry}" for w, entry in zip(columns, entries)), *filter(None, [step.bias])])
     elif isinstance(step, Lookup):
         value = f"{step.arguments[0]}[{entry_text(step.arguments[1], step.rows.indices)}]"
+    elif isinstance(step, Occurring):
+        value = "occurring({}, {})".format(*step.arguments)
     elif isinstance(step, Moments):
         value = f"moments({step.arguments[0]}, {entry_text(step.arguments[1], step.of.indices)})"
     else:

@@ -12,7 +12,7 @@ from hodsl.ir import rules
 from hodsl.ir.formulas import Stored, distinct
 from hodsl.ir.logic import as_formula
 from hodsl.ir.reducers import REDUCERS
-from hodsl.ir.rules import Apply, Define, Expr, Load, Lookup, Project, Reduce
+from hodsl.ir.rules import Apply, Define, Expr, Load, Lookup, Occurring, Project, Reduce
 from hodsl.ir.text import expression_text
 from hodsl.passes.draft import NO_INDEX, Draft, needed_rows, value_at
 from hodsl.planner.products import Factor, factors, product
@@ -200,7 +200,9 @@ class _Splitter:
         size = draft.features[table][0][0]
         if 4 * size > draft.count(self.rows) or expr.at.relation is not self.rows.relation:
             return None
-        arguments = self.step.weight, table
+        if len(distinct(expr.at.indices)) < len(expr.at.indices):  # a diagonal needs only some of the labels
+            return None
+        arguments = self.step.weight, draft.add(Occurring(draft.temporary(), NO_INDEX, self.span, (table, labels))).name
         mapped = draft.add(Project(draft.temporary(), NO_INDEX, self.span, arguments, (piece.start,)))
         draft.features[mapped.name] = (size, self.out_width), draft.floating
         found = draft.add(replace(lookup, name=draft.temporary(), arguments=(mapped.name, labels)), (self.out_width,))

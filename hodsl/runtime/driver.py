@@ -10,14 +10,19 @@ from hodsl.errors import Span, one_line
 from hodsl.grammar import syntax
 from hodsl.ir import rules
 from hodsl.ir.formulas import MASK_TESTS, Entry, Join, Test, atoms, mentions
-from hodsl.ir.rules import Define, Fetch, Invoke, Lookup, Moments, Project, Step
+from hodsl.ir.rules import Define, Fetch, Invoke, Lookup, Moments, Occurring, Project, Step
 from hodsl.ir.text import step_text
 from hodsl.lowering.lower import Lowered
 from hodsl.lowering.names import Names
-from hodsl.runtime.layer_steps import LookupStep, MomentsStep, ProjectStep
+from hodsl.runtime.layer_steps import LookupStep, MomentsStep, OccurringStep, ProjectStep
 from hodsl.runtime.steps import CallStep, LoopStep, NotAMask, Watch
 
-_PARTS: dict[type, Callable] = {Project: ProjectStep, Lookup: LookupStep, Moments: MomentsStep}
+_PARTS: dict[type, Callable] = {
+    Project: ProjectStep,
+    Lookup: LookupStep,
+    Occurring: OccurringStep,
+    Moments: MomentsStep,
+}
 
 
 class Driver(NamedTuple):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from hodsl.backends.linear import project
 from hodsl.errors import error_at
-from hodsl.ir.rules import Lookup, Moments, Project
+from hodsl.ir.rules import Lookup, Moments, Occurring, Project
 from hodsl.runtime.steps import Ran, Run
 
 
@@ -32,6 +32,20 @@ class LookupStep:
         except IndexError:
             problem = f"the labels run from {int(labels.min())} to {int(labels.max())}"
             raise error_at(problem, [self.span], f"this embedding takes 0 to {len(table) - 1}") from None
+        if run.trace is not None:
+            run.trace(Ran(result))
+        return result
+
+
+class OccurringStep:
+    """A row that is never looked up may hold NaN, which a product with the whole table would pass to the weight."""
+
+    def __init__(self, step: Occurring) -> None:
+        pass
+
+    def __call__(self, run: Run, table: Tensor, labels: Tensor) -> Tensor:
+        labels = labels.long().clamp(0, len(table) - 1)  # the lookup refuses the others
+        result = table.where(table.new_zeros(len(table), 1, dtype=torch.bool).index_fill(0, labels, True), 0)
         if run.trace is not None:
             run.trace(Ran(result))
         return result
