@@ -6,6 +6,7 @@ import itertools
 import keyword
 import linecache
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ class Source:
 
     def name(self, hint: str, numbered: bool = False) -> str:
         """A new variable. Only word characters of `hint` reach the code."""
-        hint = re.sub(r"\W", "_", hint)
+        hint = re.sub(r"\W", "_", unicodedata.normalize("NFKC", hint))  # as Python compares names
         hint = hint if hint.isidentifier() else "value"
         others = (f"{hint}{'' if numbered else '_'}{n}" for n in itertools.count(1 if numbered else 2))
         name = next(new for new in itertools.chain([] if numbered else [hint], others) if new not in self.taken)

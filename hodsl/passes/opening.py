@@ -46,7 +46,8 @@ def _open(draft: Draft, step: Invoke, shapes: list[Shape]) -> None:
     layers, rows, span = draft.layers[step.function], step.rows, step.span
 
     def fetch(layer: Layer, *attribute: str, as_row: bool = False) -> str:
-        name = ".".join([step.function, *layer.path, *attribute])
+        # Names reach comments in generated code, and a submodule's may hold a line end.
+        name = ".".join([step.function, *(repr(part)[1:-1] for part in layer.path), *attribute])
         if not draft.maker(name):
             found = Fetch(name, NO_INDEX, span, (step.function,), (*layer.path, *attribute), as_row)
             draft.add(found, (layer.widths if attribute == ("weight",) else layer.widths[:1]) if attribute else None)
