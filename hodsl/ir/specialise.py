@@ -77,6 +77,8 @@ def specialise(step: Define, features: Features, floating: torch.dtype, moments:
 
 
 def _apply(name: str, arguments: list[Term], floating: torch.dtype) -> Term:
+    if name == "select":  # its condition keeps its own dtype
+        return select(*arguments)
     operator = OPERATORS[name]
     if operator.floating or (name == "power" and not _keeps_integers(arguments[1])):
         arguments = [cast(argument, floating) for argument in arguments]
