@@ -10,7 +10,7 @@ from hodsl.errors import Span, one_line
 from hodsl.grammar import syntax
 from hodsl.ir import rules
 from hodsl.ir.formulas import MASK_TESTS, Entry, Join, Test, atoms, mentions
-from hodsl.ir.rules import Define, Fetch, Invoke, Lookup, Moments, Occurring, Project, Step
+from hodsl.ir.rules import Apply, Define, Fetch, Invoke, Lookup, Moments, Occurring, Project, Reduce, Step
 from hodsl.ir.text import step_text
 from hodsl.lowering.lower import Lowered
 from hodsl.lowering.names import Names
@@ -50,12 +50,7 @@ def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend
     last_read = {name: n for n, step in enumerate(steps) for name in (*step.outputs, *arguments[n])}
     weak = frozenset(tensor.name for tensor in names.operands if tensor.origin == "bound" and not tensor.domains)
     internal = frozenset(step.name for step in steps if isinstance(step, Define) and step.internal)
-    # A temporary may be a view of an input.
-    fresh = {
-        step.name
-        for step in steps
-        if isinstance(step, Define) and backend != "scatter" and not (step.in_blocks or step.selects)
-    }
+    fresh = {step.name for step in steps if backend != "scatter" and _may_be_overwritten(step)}
     checks = _checks(names, lowered, steps)
     labels = {step.name: f"step_{n}" for n, step in enumerate(shown(steps), start=1)}
     source = Source(["run", "forward", "fetch", *labels.values()])
@@ -101,6 +96,16 @@ def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend
         + "\n"
     )
     return Driver(shown(steps), code, load(code, "forward", namespace), functions, bool(checks))
+
+
+def _may_be_overwritten(step: Step) -> bool:
+    """Torch code may give a view of an input, and a kernel keeps a reduced result that its gradient needs."""
+    if not isinstance(step, Define) or step.in_blocks or step.selects:
+        return False
+    match step.value:
+        case Apply("add" | "sub") | Reduce("sum" | "mean"):
+            return True
+    return not rules.outer_reductions(step.value)
 
 
 def _fetch(module: Any, path: tuple[str, ...]) -> Any:
