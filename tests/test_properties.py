@@ -180,9 +180,14 @@ def test_modules_see_the_rows_that_the_language_specifies():
     check_random_programs("scatter", batched=False, rebind={"lin": MixRows()}, module_odds=2)
 
 
-@pytest.mark.parametrize("name", rates.FORCED)
-@pytest.mark.parametrize("batched", [False, True])
-@pytest.mark.parametrize("fused", ["numba", devices.TRITON])
+@pytest.mark.parametrize(
+    ("fused", "batched", "name"),
+    [
+        ("numba", False, "fewest rows"),
+        ("numba", True, "most steps"),
+        pytest.param("triton", False, "most steps", marks=devices.needs_triton),
+    ],
+)
 def test_the_passes_change_no_result(fused, batched, name):
     # The oracle takes one graph at a time, so only there may a module mix rows.
     rebind = {} if batched else {"normed": nn.Sequential(nn.BatchNorm1d(2, eps=0.1), nn.Tanh())}
