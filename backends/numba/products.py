@@ -13,6 +13,7 @@ from torch import Tensor
 from hodsl.backends.numba import memory, threads
 from hodsl.backends.numba.store import compile_kernel
 from hodsl.backends.source import Source
+from hodsl.errors import HodslError
 
 _REGISTERS = {"AVX512": (24, 4, 64), "AVX2": (12, 2, 32)}  # for sums; of those, across a row; bytes in each
 _LARGEST_WEIGHT = 1 << 20  # bytes; it should stay in the second-level cache
@@ -53,7 +54,7 @@ def multiply(sources: Sequence[Tensor], matrix: Tensor, bias: Tensor | None) -> 
 def correlate(gradient: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     """`gradient.T @ source` and `gradient.sum(0)`."""
     (rows, height), width = gradient.shape, source.shape[1]
-    assert len(source) == rows and source.dtype == gradient.dtype
+    assert len(source) == rows
     # Each part clears and later adds a whole result, which only enough rows repay.
     share = max(-(-rows // _MOST_PARTS), min(4 * _ROWS_AT_ONCE, -(-rows // 2)))
     parts = memory.allocate((-(-rows // share), height * (width + 1)), source.dtype)
@@ -63,6 +64,8 @@ def correlate(gradient: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _run(kernel: int, rows: int, share: int, tensors: list[Tensor]) -> None:
+    if not all(t.is_cpu and t.dtype == tensors[-1].dtype for t in tensors):  # kernels check nothing
+        raise HodslError("a tensor was converted or moved between the forward and the backward pass")
     tensors = [tensor.resolve_neg().contiguous() for tensor in tensors]
     job = array.array("q", (rows, share, 0, *map(Tensor.data_ptr, tensors)))
     threads.run(kernel, job.buffer_info()[0], min(threads.available(), -(-rows // share)))
