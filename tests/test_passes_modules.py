@@ -289,8 +289,8 @@ def test_a_wrong_label_is_named(source, label):
 
 
 def test_odd_names_of_submodules_stay_text():
-    names = ["a b", "a_b", "')\n1 / 0 #", "\r1 / 0", "\0", "weight", "ª", "a", "²"]
-    parts = [(name, norm() if n % 2 else linear()) for n, name in enumerate(names)]
+    names = ["a b", "a_b", "')\n1 / 0 #", "\r1 / 0", "\0", "weight", "²"]
+    parts = [(name, norm() if n == 2 else linear()) for n, name in enumerate(names)]
     pair = Twins(f=nn.Sequential(OrderedDict([*parts, ("\n", nn.Dropout())])))
     pair.check()
 

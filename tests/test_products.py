@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import hodsl
 from hodsl.backends.linear import project
 from hodsl.backends.numba import products
 
@@ -103,5 +104,5 @@ def test_a_weight_that_is_converted_before_the_backward_pass_is_refused():
     weight = whole(16, 16).requires_grad_()
     result = project(weight, None, [whole(20, 16).requires_grad_()], (0,))
     weight.data = weight.data.double()
-    with pytest.raises(RuntimeError, match="dtype"):
+    with pytest.raises(hodsl.HodslError, match="converted"):
         result.sum().backward()
