@@ -42,7 +42,7 @@ def test_a_concatenation_is_multiplied_piece_by_piece(source, width):
     assert said(lines, BROADCAST)
 
 
-@pytest.mark.parametrize("source", ["h[i] = mean_j f(cat(x[j], X[i,j]))", "h[i] = f(cat(x[i], sum_j x[j] * A[j,i]))"])
+@pytest.mark.parametrize("source", ["H[i,j] = f(cat(x[j], X[i,j]))", "h[i] = f(cat(x[i], sum_j x[j] * A[j,i]))"])
 def test_second_derivatives_pass_through_moved_maps(source):
     assert said(agree(source, "most steps", f=linear(8), second=True), UNBUILT)
 
