@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hodsl.backends.source import Source, load
@@ -14,6 +14,8 @@ from hodsl.ir.rules import Apply, Define, Fetch, Invoke, Lookup, Moments, Occurr
 from hodsl.ir.text import step_text
 from hodsl.lowering.lower import Lowered
 from hodsl.lowering.names import Names
+from hodsl.passes.chunks import Chunked
+from hodsl.runtime.chunks import ChunkedStep
 from hodsl.runtime.layer_steps import LookupStep, MomentsStep, OccurringStep, ProjectStep
 from hodsl.runtime.steps import CallStep, LoopStep, NotAMask, Watch
 
@@ -39,63 +41,121 @@ def shown(steps: Iterable[Step]) -> tuple[Step, ...]:
     return tuple(step for step in steps if not isinstance(step, Fetch))
 
 
-def make_driver(names: Names, lowered: Lowered, steps: tuple[Step, ...], backend: str) -> Driver:
-    results = [lowered.facts[tensor].values or "" for tensor in names.results]
-    tensors = tuple(tensor.name for tensor in names.operands if lowered.facts[tensor].values)
-    made = {name: step for step in steps for name in step.outputs}
-    arguments = [_arguments(step, made) for step in steps]
-    used = [name for each in arguments for name in each]
-    functions = tuple(dict.fromkeys(name for name in used if name not in made and name not in tensors))
-    readers = Counter([*results, *tensors, *used])
-    last_read = {name: n for n, step in enumerate(steps) for name in (*step.outputs, *arguments[n])}
-    weak = frozenset(tensor.name for tensor in names.operands if tensor.origin == "bound" and not tensor.domains)
-    internal = frozenset(step.name for step in steps if isinstance(step, Define) and step.internal)
-    fresh = {step.name for step in steps if backend != "scatter" and _may_be_overwritten(step)}
-    checks = _checks(names, lowered, steps)
-    labels = {step.name: f"step_{n}" for n, step in enumerate(shown(steps), start=1)}
-    source = Source(["run", "forward", "fetch", *labels.values()])
-    variables = {name: source.name(name) for name in (*tensors, *functions, *made)}
-    namespace: dict[str, Any] = {"fetch": _fetch}
+def make_driver(
+    names: Names, lowered: Lowered, steps: tuple[Step, ...], chunked: Sequence[Chunked], backend: str
+) -> Driver:
+    writer = _Writer(names, lowered, steps, backend)
+    writer.forward(chunked)
+    for group in chunked:
+        writer.chunk(group)
+    code = "\n".join(writer.source.lines) + "\n"
+    return Driver(shown(steps), code, load(code, "forward", writer.namespace), writer.functions, bool(writer.checks))
 
-    def listed(names: Iterable[str]) -> str:
-        return ", ".join(map(variables.__getitem__, names))
 
-    def check(name: str) -> None:
-        for action in checks.get(name, ()):
-            namespace[function := source.name(f"watch_{name}")] = action
-            source.line(f"{function}(run, {variables[name]})")
+class _Writer:
+    def __init__(self, names: Names, lowered: Lowered, steps: tuple[Step, ...], backend: str) -> None:
+        self.names, self.steps, self.backend = names, steps, backend
+        self.results = [lowered.facts[tensor].values or "" for tensor in names.results]
+        self.tensors = tuple(tensor.name for tensor in names.operands if lowered.facts[tensor].values)
+        self.made = {name: step for step in steps for name in step.outputs}
+        self.functions = tuple(name for name in self.inputs(steps) if name not in self.tensors)
+        used = [name for step in steps for name in _arguments(step, self.made)]
+        self.readers = Counter([*self.results, *self.tensors, *used])
+        self.weak = frozenset(t.name for t in names.operands if t.origin == "bound" and not t.domains)
+        self.internal = frozenset(step.name for step in steps if isinstance(step, Define) and step.internal)
+        self.fresh = {step.name for step in steps if backend != "scatter" and _may_be_overwritten(step)}
+        self.checks = _checks(names, lowered, steps)
+        self.labels = {step.name: f"step_{n}" for n, step in enumerate(shown(steps), start=1)}
+        self.source = Source(["run", "forward", "fetch", *self.labels.values()])
+        self.source.depth = 0
+        self.variable = functools.cache(self.source.name)
+        self.listed([*self.tensors, *self.functions, *self.made])  # these get the first choice of names
+        self.namespace: dict[str, Any] = {"fetch": _fetch}
+        self.chunk_functions: dict[Chunked, str] = {}
 
-    def runner(step: Step) -> Callable:
-        if isinstance(step, Invoke):
-            return CallStep(step, [readers[name] > 1 or name not in fresh for name in step.arguments])
-        if isinstance(step, Define):
-            return LoopStep(step, backend, weak, internal, _arguments(step, made), _moments(step, made))
-        return _PARTS[type(step)](step)
+    def listed(self, names: Iterable[str], *first: str) -> str:
+        return ", ".join([*first, *map(self.variable, names)])
 
-    for name in tensors:
-        check(name)
-    statement = None
-    for n, step in enumerate(steps):
-        if statement is not (statement := _statement_of(names, step.span)):
-            source.line(f"# line {statement.span.line}: {one_line(statement.span.text)}")
+    def inputs(self, steps: Sequence[Step]) -> list[str]:
+        """What the steps read, and do not make."""
+        own = {name for step in steps for name in step.outputs}
+        return list(dict.fromkeys(name for step in steps for name in _arguments(step, self.made) if name not in own))
+
+    def bind(self, hint: str, value: Any) -> str:
+        self.namespace[name := self.source.name(hint)] = value
+        return name
+
+    def forward(self, chunked: Sequence[Chunked]) -> None:
+        groups = {group.whole[0].name: group for group in chunked}
+        within = {step.name for group in chunked for step in group.whole[1:]}
+        units = [groups[s.name].whole if s.name in groups else (s,) for s in self.steps if s.name not in within]
+        with self.source.block(f"def forward({self.listed(self.tensors + self.functions, 'run')}):"):
+            for name in self.tensors:
+                self.check(name)
+            statement = None
+            for unit, done in zip(units, self.finished(units, self.labels.keys() - set(self.results))):
+                if statement is not (statement := _statement_of(self.names, unit[-1].span)):
+                    self.source.line(f"# line {statement.span.line}: {one_line(statement.span.text)}")
+                if unit[0].name in groups:
+                    self.whole_or_in_chunks(groups[unit[0].name])
+                else:
+                    self.call(unit[0])
+                self.check(unit[-1].name)
+                self.delete(done)
+            self.source.line(f"return ({self.listed(self.results)},)")
+
+    def whole_or_in_chunks(self, group: Chunked) -> None:
+        inputs, result = self.inputs(group.whole), self.variable(group.whole[-1].name)
+        function = self.chunk_functions[group] = self.source.name(f"chunk_of_{result}")
+        call = f"{self.bind('in_chunks', ChunkedStep(group, inputs))}({self.listed(inputs, 'run', function)})"
+        with self.source.block(f"if ({result} := {call}) is None:"):
+            self.calls(group.whole)
+
+    def chunk(self, group: Chunked) -> None:
+        parameters = [*self.inputs(group.whole), *(name for name, _ in group.picked)]
+        self.source.lines += ["", ""]
+        with self.source.block(f"def {self.chunk_functions[group]}({self.listed(parameters, 'run')}):"):
+            self.calls(group.steps, "_of_chunk")
+            self.source.line(f"return {self.variable(group.steps[-1].name)}")
+
+    def calls(self, steps: Sequence[Step], suffix: str = "") -> None:
+        for step, done in zip(steps, self.finished([(step,) for step in steps], {step.name for step in steps})):
+            self.call(step, suffix)
+            self.delete(done)
+
+    def finished(self, units: Sequence[Sequence[Step]], among: Collection[str]) -> list[list[str]]:
+        """The tensors that are not needed after each run of steps. After the last, all of them go anyway."""
+        last = {name: n for n, unit in enumerate(units) for name in (*unit[-1].outputs, *self.inputs(unit))}
+        done: list[list[str]] = [[] for _ in units]
+        for name, n in last.items():
+            done[n] += [name] if name in among and n + 1 < len(units) else []
+        return done
+
+    def delete(self, names: Sequence[str]) -> None:
+        if names:
+            self.source.line(f"del {self.listed(names)}")
+
+    def check(self, name: str) -> None:
+        for action in self.checks.get(name, ()):
+            self.source.line(f"{self.bind(f'watch_{name}', action)}(run, {self.variable(name)})")
+
+    def call(self, step: Step, suffix: str = "") -> None:
+        outputs = self.listed(step.outputs)
         if isinstance(step, Fetch):
-            source.line(
-                f"{listed(step.outputs)} = fetch({listed(step.arguments)}, {step.path!r}){'[None]' * step.as_row}"
-            )
-            continue
-        namespace[labels[step.name]] = runner(step)
-        call = f"{labels[step.name]}(run{', ' * bool(arguments[n])}{listed(arguments[n])})"
-        source.line(f"{listed(step.outputs)} = {call}  # {step_text(step)}")
-        check(step.name)
-        done = [name for name, last in last_read.items() if last == n and name in labels and name not in results]
-        if done and n + 1 < len(steps):
-            source.line(f"del {listed(done)}")
-    source.line(f"return ({listed(results)},)")
-    code = (
-        "\n".join([f"def forward({', '.join(filter(None, ['run', listed(tensors + functions)]))}):", *source.lines])
-        + "\n"
-    )
-    return Driver(shown(steps), code, load(code, "forward", namespace), functions, bool(checks))
+            self.source.line(f"{outputs} = fetch({self.listed(step.arguments)}, {step.path!r}){'[None]' * step.as_row}")
+            return
+        label = self.source.name(self.labels[step.name] + suffix) if suffix else self.labels[step.name]
+        self.namespace[label] = self.runner(step)
+        comment = "" if suffix else f"  # {step_text(step)}"
+        self.source.line(f"{outputs} = {label}({self.listed(_arguments(step, self.made), 'run')}){comment}")
+
+    def runner(self, step: Step) -> Callable:
+        if isinstance(step, Invoke):
+            return CallStep(step, [self.readers[name] > 1 or name not in self.fresh for name in step.arguments])
+        if isinstance(step, Define):
+            arguments, moments = _arguments(step, self.made), _moments(step, self.made)
+            return LoopStep(step, self.backend, self.weak, self.internal, arguments, moments)
+        return _PARTS[type(step)](step)
 
 
 def _may_be_overwritten(step: Step) -> bool:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from hodsl.grammar.parser import parse
 from hodsl.ir.logic import as_formula
-from hodsl.ir.rules import Invoke, Step, without_unused
+from hodsl.ir.rules import Invoke, Step, formulas, tested, without_unused
 from hodsl.lowering.lower import Callee, Lowered, Signature, lower
 from hodsl.lowering.names import Kind, resolve
+from hodsl.passes.chunks import Chunked, find_chunks
 from hodsl.passes.draft import Insight
 from hodsl.planner.sizes import Sizes
 from hodsl.runtime.driver import Driver, make_driver, shown
@@ -45,8 +46,11 @@ class Program:
         if insight:
             draft, rewrites = optimise(draft, results, taken, insight, model)
         steps = plan_steps(draft, taken, model, strategy)
+        conditions = [*results.values(), *(formula for step in steps for formula in formulas(step))]
+        steps, chunked = find_chunks(steps, {*results, *tested(conditions), *lowered.not_masks}, taken, sizes.width)
+        rewrites += [group.report for group in chunked]
         # Other sizes mostly give the same steps, and so the same driver, for other reasons.
-        driver = self._driver(signature, steps, sizes.backend)
+        driver = self._driver(signature, steps, chunked, sizes.backend)
         return lowered, driver._replace(steps=shown(steps), rewrites=tuple(rewrites))
 
     def _has_large_calls(self, signature: Signature, sizes: Sizes) -> bool:
@@ -56,8 +60,10 @@ class Program:
         rows = [model.count(step.rows.indices, as_formula(step.rows)) for step in steps if isinstance(step, Invoke)]
         return any(count * sizes.width >= model.rates.open_from for count in rows)
 
-    def _make_driver(self, signature: Signature, steps: tuple[Step, ...], backend: str) -> Driver:
-        return make_driver(self.names, self._lowered(signature), steps, backend)
+    def _make_driver(
+        self, signature: Signature, steps: tuple[Step, ...], chunked: tuple[Chunked, ...], backend: str
+    ) -> Driver:
+        return make_driver(self.names, self._lowered(signature), steps, chunked, backend)
 
 
 program = functools.lru_cache(maxsize=256)(Program)

@@ -1,0 +1,124 @@
+"""Runs steps a chunk of rows at a time, and again for the gradient, when their messages would take too much memory."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from hodsl.ir.formulas import Given
+from hodsl.ir.terms import Messages
+from hodsl.passes.chunks import Chunked
+from hodsl.runtime.rowwise import State, acts_by_row, modules_of
+from hodsl.runtime.steps import Ran, Run, located
+from hodsl.tables.frame import Frame
+from hodsl.tables.limits import TableError, memory_of
+from hodsl.tables.patterns import Pattern, new_pattern
+
+_BUDGET = 256 << 20  # bytes
+_SHARE_OF_A_GPU = 1 / 16
+
+
+def budget(device: torch.device) -> float:
+    """How much the tensors that have a row for each message may take."""
+    return _SHARE_OF_A_GPU * memory_of(device) if device.type == "cuda" else _BUDGET
+
+
+class ChunkedStep:
+    def __init__(self, chunked: Chunked, names: Sequence[str]) -> None:
+        """`names` are what the steps read of earlier ones."""
+        self.chunked, self.last = chunked, chunked.whole[-1]
+        self.relation = chunked.steps[-1].rows.relation
+        self.functions = [names.index(name) for name in chunked.functions]
+        self.picked = [names.index(name) for _, name in chunked.picked]
+
+    def __call__(self, run: Run, steps: Callable[..., Tensor], *operands: Any) -> Tensor | None:
+        """The last step's result, or None if the steps should run whole."""
+        try:
+            frames = self.frames(run, operands)
+        except TableError as error:
+            raise located(error, self.last.span) from None
+        return self.run(run, frames, steps, operands) if len(frames) > 1 else None
+
+    def frames(self, run: Run, operands: Sequence[Any]) -> list[Frame]:
+        frame, messages = run.frame, self.chunked.messages
+        if (count := frame.memo.get(self)) is None:
+            count = frame.memo[self] = frame.pattern(messages.relation).count
+        each, most = self.chunked.numbers * run.floating.itemsize, budget(frame.device)
+        # torch.func does not allow checkpoints.
+        if count * each <= most or torch._C._are_functorch_transforms_active():
+            return []
+        if not all(acts_by_row(operands[n]) for n in self.functions):
+            return []
+        # Each chunk makes a whole gradient of each operand, so smaller chunks would only cost time.
+        most = max([most, *(operand.nbytes for operand in operands if isinstance(operand, Tensor))])
+        size = max(int(most / each), 1)
+        patterns = frame.table(("chunks", size), (messages, self.last.rows), lambda: self.cut(frame, size))
+        memos = frame.memo.setdefault((self, size), [{} for _ in patterns])
+        return [self.within(frame, pattern, memo) for pattern, memo in zip(patterns, memos)]
+
+    def cut(self, frame: Frame, size: int) -> list[Pattern]:
+        """Runs of the result's rows that have about `size` messages each, and never none."""
+        rows, messages = self.last.rows, self.chunked.messages
+        whole, starts = (
+            frame.pattern(rows.relation),
+            frame.segments(rows, Messages(messages, rows.indices, messages)).starts,
+        )
+        firsts = torch.arange(0, int(starts[-1]), size, device=frame.device)
+        cuts = (torch.searchsorted(starts, firsts, right=True) - 1).unique().tolist()
+        return [
+            new_pattern(whole.coordinates[:, start:end].contiguous(), whole.axes, whole.ordered)
+            for start, end in itertools.pairwise([0, *cuts[1:], whole.count])
+        ]
+
+    def within(self, frame: Frame, rows: Pattern, memo: dict) -> Frame:
+        child = copy.copy(frame)
+        # Joins are found again in the cache, since some may depend on which rows these are.
+        child.patterns = {name: pattern for name, pattern in frame.patterns.items() if isinstance(name, Given)}
+        child.patterns[self.relation], child.memo, child.notes = rows, memo, None
+        return child
+
+    def run(self, run: Run, frames: list[Frame], steps: Callable[..., Tensor], operands: Sequence[Any]) -> Tensor:
+        modules = modules_of(operands[n] for n in self.functions)
+        state, floating, ran = State(modules), run.floating, list[Ran]()
+        # A checkpoint notices if its arguments are changed in place before it runs again.
+        weights = [weight for module in modules for weight in module.parameters(recurse=False)]
+
+        def compute(frame: Frame, traces: list, *arguments: Any) -> Tensor:
+            picked = [self.pick(frame, arguments[n]) for n in self.picked]
+            with state.restored():
+                return steps(
+                    Run(frame, floating, traces.pop() if traces else None), *arguments[: len(operands)], *picked
+                )
+
+        if torch.is_grad_enabled():
+            random = bool(self.functions)
+            compute = functools.partial(checkpoint, compute, use_reentrant=False, preserve_rng_state=random)
+        results = [compute(frames[0], [ran.append] if run.trace else [], *operands, *weights)]
+        if run.trace:
+            self.trace_held(run, run.trace, ran[:-1], len(frames))
+        result = torch.cat(results + [compute(frame, [], *operands, *weights) for frame in frames[1:]])
+        if run.trace:
+            run.trace(
+                ran[-1]._replace(result=result, notes=(f"in {len(frames)} chunks, which the gradient recomputes",))
+            )
+        return result
+
+    def pick(self, frame: Frame, values: Tensor) -> Tensor:
+        return values.index_select(0, frame.rows(self.chunked.own_messages, self.chunked.messages))
+
+    def trace_held(self, run: Run, trace: Callable[[Ran], None], first: list[Ran], chunks: int) -> None:
+        """Reports the first chunk's tensors at their whole size, without making them."""
+        run.frame.patterns[self.relation] = run.frame.pattern(self.last.rows.relation)
+        count, notes = run.frame.memo[self], (f"in {chunks} chunks, so never held whole",)
+        for ran in first:
+            flops = ran.flops and ran.flops * count // len(ran.result)
+            trace(
+                ran._replace(
+                    result=ran.result.new_empty(()).expand(count, *ran.result.shape[1:]), flops=flops, notes=notes
+                )
+            )
