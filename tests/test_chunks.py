@@ -12,6 +12,7 @@ import hodsl
 from hodsl.planner import costs
 from hodsl.runtime import chunks
 from hodsl.runtime.rowwise import acts_by_row
+from tests import programs, test_properties
 from tests.small import close, refusal
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -114,6 +115,16 @@ def check_same_in_chunks(layer, tight, second=False):
 )
 def test_values_and_gradients_are_the_same(text, backend, tight):
     check_same_in_chunks(hodsl.compile(text, f=Gate(), backend=backend), tight)
+
+
+def test_random_programs_give_what_the_oracle_gives(tight, monkeypatch):
+    tight(0)
+    ran, run = [], chunks.ChunkedStep.run
+    monkeypatch.setattr(chunks.ChunkedStep, "run", lambda *arguments: ran.append(1) or run(*arguments))
+    monkeypatch.setattr(programs.Both, "mixes_rows", False, raising=False)
+    monkeypatch.setitem(test_properties.EXAMPLES, "scatter", 60)
+    test_properties.check_random_programs("scatter", batched=True, module_odds=2)
+    assert ran
 
 
 def test_second_derivatives_are_the_same(any_backend, tight):
