@@ -250,6 +250,16 @@ def test_torch_func_and_checkpoints_give_the_same_gradients(tight):
         torch.testing.assert_close(torch.autograd.grad(total, list(weights.values())), expected)
 
 
+def test_an_operand_that_is_recomputed_can_be_read_under_a_checkpoint(opened, tight):
+    layer = hodsl.compile("y[i] = tanh(x[i]); h[i] = sum_j mlp(cat(A[j,i], x[j])) * y[j] * y[i]", mlp=mlp())
+    tensors = inputs(layer)
+    expected = derivatives(layer, tensors)
+    tight()
+    assert "computes it again" in notes(layer, tensors) and "chunks" in notes(layer, tensors)
+    result = checkpoint(layer, **tensors, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(result.sin().sum(), leaves(layer, tensors)), expected[1:])
+
+
 def test_a_weight_changed_before_the_gradient_is_an_error(tight):
     tight()
     layer = hodsl.compile(SUBGRAPH, mlp=mlp())

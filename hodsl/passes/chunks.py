@@ -127,7 +127,8 @@ def _restated(held: Sequence[Step], last: Define, at: Stored, taken: set[str], w
 
     def restate(step: Step, rows: Stored) -> Step:
         if isinstance(step, Define):
-            return replace(step, rows=rows, value=reading(step.value), selects=False, strategy="sparse", looped=False)
+            step = replace(step, selects=False, recomputed=False, strategy="sparse", looped=False)
+            return replace(step, rows=rows, value=reading(step.value))
         assert isinstance(step, Invoke | Project | Lookup)
         for name in _by_row(step):
             if name not in names and name not in picked:

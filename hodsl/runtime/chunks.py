@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from hodsl.backends.functions import under_transform
 from hodsl.ir.formulas import Given
 from hodsl.ir.terms import Messages
 from hodsl.passes.chunks import Chunked
@@ -51,7 +52,7 @@ class ChunkedStep:
             count = frame.memo[self] = frame.pattern(messages.relation).count
         each, most = self.chunked.numbers * run.floating.itemsize, budget(frame.device)
         # torch.func does not allow checkpoints.
-        if count * each <= most or torch._C._are_functorch_transforms_active():
+        if count * each <= most or under_transform():
             return []
         if not all(acts_by_row(operands[n]) for n in self.functions):
             return []
@@ -85,41 +86,40 @@ class ChunkedStep:
 
     def run(self, run: Run, frames: list[Frame], steps: Callable[..., Tensor], operands: Sequence[Any]) -> Tensor:
         modules = modules_of(operands[n] for n in self.functions)
-        state, floating, ran = State(modules), run.floating, list[Ran]()
+        state, floating, count = State(modules), run.floating, len(operands)
+        # A view has no recipe. Saving an operand may lose its own, and both runs must keep the same tensors.
+        arguments = [operand.view_as(operand) if isinstance(operand, Tensor) else operand for operand in operands]
         # A checkpoint notices if its arguments are changed in place before it runs again.
-        weights = [weight for module in modules for weight in module.parameters(recurse=False)]
+        arguments += [weight for module in modules for weight in module.parameters(recurse=False)]
 
-        def compute(frame: Frame, traces: list, *arguments: Any) -> Tensor:
+        def compute(frame: Frame, trace: Callable[[Ran], None] | None, *arguments: Any) -> Tensor:
             picked = [self.pick(frame, arguments[n]) for n in self.picked]
             with state.restored():
-                return steps(
-                    Run(frame, floating, traces.pop() if traces else None), *arguments[: len(operands)], *picked
-                )
+                return steps(Run(frame, floating, trace), *arguments[:count], *picked)
 
+        if run.trace:
+            last = self.trace_held(run, lambda trace: compute(frames[0], trace, *arguments), len(frames))
         if torch.is_grad_enabled():
             random = bool(self.functions)
             compute = functools.partial(checkpoint, compute, use_reentrant=False, preserve_rng_state=random)
-        results = [compute(frames[0], [ran.append] if run.trace else [], *operands, *weights)]
+        result = torch.cat([compute(frame, None, *arguments) for frame in frames])
         if run.trace:
-            self.trace_held(run, run.trace, ran[:-1], len(frames))
-        result = torch.cat(results + [compute(frame, [], *operands, *weights) for frame in frames[1:]])
-        if run.trace:
-            run.trace(
-                ran[-1]._replace(result=result, notes=(f"in {len(frames)} chunks, which the gradient recomputes",))
-            )
+            run.trace(last._replace(result=result, notes=(f"in {len(frames)} chunks, which the gradient recomputes",)))
         return result
 
     def pick(self, frame: Frame, values: Tensor) -> Tensor:
         return values.index_select(0, frame.rows(self.chunked.own_messages, self.chunked.messages))
 
-    def trace_held(self, run: Run, trace: Callable[[Ran], None], first: list[Ran], chunks: int) -> None:
-        """Reports the first chunk's tensors at their whole size, without making them."""
-        run.frame.patterns[self.relation] = run.frame.pattern(self.last.rows.relation)
+    def trace_held(self, run: Run, try_a_chunk: Callable[..., Tensor], chunks: int) -> Ran:
+        """Reports a chunk's tensors at their whole size, without making them. Returns the last step's report."""
+        assert run.trace
+        ran: list[Ran] = []
+        with torch.no_grad():
+            try_a_chunk(ran.append)
+        run.frame.patterns[self.relation] = run.frame.pattern(self.last.rows.relation)  # for the plan's counts
         count, notes = run.frame.memo[self], (f"in {chunks} chunks, so never held whole",)
-        for ran in first:
-            flops = ran.flops and ran.flops * count // len(ran.result)
-            trace(
-                ran._replace(
-                    result=ran.result.new_empty(()).expand(count, *ran.result.shape[1:]), flops=flops, notes=notes
-                )
-            )
+        for part in ran[:-1]:
+            whole = part.result.new_empty(()).expand(count, *part.result.shape[1:])
+            flops = part.flops and part.flops * count // len(part.result)
+            run.trace(part._replace(result=whole, flops=flops, notes=notes))
+        return ran[-1]
