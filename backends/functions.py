@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+CHANGED = "a tensor was resized, converted or moved between the forward and the backward pass"
+
 under_transform = torch._C._are_functorch_transforms_active  # torch has no public way to ask
 
 
@@ -19,6 +21,11 @@ def map_slices(apply: Callable[..., Any], count: int, axes: Sequence[Any], argum
     if isinstance(results[0], tuple):
         return tuple(map(torch.stack, zip(*results))), (0,) * len(results[0])
     return torch.stack(results), 0
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """A subclass that wraps another tensor has none, and the address of a view of it is a bare offset."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
 def is_bare(tensor: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hodsl.backends import recipes
-from hodsl.backends.functions import is_bare, map_slices, under_transform
+from hodsl.backends.functions import CHANGED, has_memory, is_bare, map_slices, under_transform
 from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.ir.gradients import Backward, backward, differentiable, with_statistics
@@ -39,8 +39,13 @@ def operand_bytes(loop: Loop, frame: Frame) -> list[tuple[int, torch.device]]:
 
 def readable(tensor: Tensor, expected: tuple[int, torch.device]) -> Tensor:
     if (tensor.nbytes, tensor.device) != expected:  # kernels check no bounds
-        raise HodslError("a tensor was resized, converted or moved between the forward and the backward pass")
-    if not tensor.data_ptr() or not expected[0]:
+        raise HodslError(CHANGED)
+    if not has_memory(tensor) or not expected[0]:
+        if expected[0] and not tensor._is_zerotensor():
+            raise HodslError(
+                f"a fused kernel cannot read this {type(tensor).__name__}, whose memory is freed or lies in another "
+                'tensor; pass an ordinary tensor, or compile with backend="scatter"'
+            )
         # An empty tensor still lends a row 0 to guarded reads, and autograd's lazy zeros have no memory.
         return torch.zeros(max(tensor.numel(), tensor.shape[1:].numel(), 1), dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_neg().contiguous() if tensor.is_neg() or not tensor.is_contiguous() else tensor

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hodsl.backends import recipes
-from hodsl.backends.functions import is_bare, under_transform
+from hodsl.backends.functions import CHANGED, has_memory, is_bare, under_transform
 from hodsl.backends.numba import products
 from hodsl.eager import eager
+from hodsl.errors import HodslError
 
 
 def project(weight: Tensor, bias: Tensor | None, sources: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
@@ -37,6 +38,10 @@ def _columns(weight: Tensor, sources: Sequence[Tensor], starts: Sequence[int]) -
     return [weight[:, start : start + source.shape[-1]] for source, start in zip(sources, starts)]
 
 
+def _forms(tensors: Sequence[Tensor]) -> list[tuple]:
+    return [(tensor.shape, tensor.dtype, tensor.device, has_memory(tensor)) for tensor in tensors]
+
+
 class _Project(torch.autograd.Function):
     """By Numba kernels where they suit, but for derivatives that are themselves differentiated."""
 
@@ -44,7 +49,8 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, starts: Sequence[int], weight: Tensor, bias: Tensor | None, *sources: Tensor) -> Tensor:
         ctx.places = [slice(start, start + source.shape[-1]) for source, start in zip(sources, starts)]
         ctx.suits = products.suits(sources, weight)
-        recipes.save(ctx, [weight, *(sources if ctx.needs_input_grad[1] else ())])
+        recipes.save(ctx, saved := [weight, *(sources if ctx.needs_input_grad[1] else ())])
+        ctx.forms = _forms(saved)
         if not ctx.suits:
             return _in_torch(weight, bias, sources, starts)
         return products.multiply(sources, torch.cat([weight[:, place].T for place in ctx.places]), bias)
@@ -53,9 +59,11 @@ class _Project(torch.autograd.Function):
     @eager
     def backward(ctx: Any, gradient: Tensor) -> tuple:
         weight, *sources = recipes.restore(ctx)
+        if ctx.suits and _forms([weight, *sources]) != ctx.forms:  # kernels check no bounds
+            raise HodslError(CHANGED)
         _, for_weight, for_bias, *for_sources = ctx.needs_input_grad
         direct = ctx.suits and not (torch.is_grad_enabled() or under_transform()) and is_bare(gradient)
-        direct, gradient = direct and gradient.data_ptr(), gradient.contiguous()
+        direct, gradient = direct and has_memory(gradient), gradient.contiguous()
         d_weight: Any = 0 if for_weight else None
         d_bias = None
         with torch.autocast(weight.device.type, enabled=False):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from hodsl.backends.functions import has_memory
 from hodsl.backends.numba import memory, threads
 from hodsl.backends.numba.store import compile_kernel
 from hodsl.backends.source import Source
@@ -30,7 +31,7 @@ def suits(sources: Sequence[Tensor], weight: Tensor) -> bool:
         weight.dtype in (torch.float32, torch.float64)
         and weights * weight.itemsize <= _LARGEST_WEIGHT
         and len(sources[0]) * weights >= _LEAST_WORK
-        and all(t.is_cpu and t.dim() == 2 and t.dtype == weight.dtype and t.data_ptr() for t in (weight, *sources))
+        and all(t.is_cpu and t.dim() == 2 and t.dtype == weight.dtype and has_memory(t) for t in (weight, *sources))
         and _registers() is not None
     )
 

@@ -37,7 +37,7 @@ class Call:
         rows = [self.rows(operand, operand.values) for operand in self.operands if operand.values is not None]
         try:
             found = driver.forward(Run(self.frame, floating, trace), *rows, *[bindings[f] for f in driver.functions])
-            return list(map(self.result, results, found))
+            return list(map(self.result, results, _unshared(found, rows)))
         except TableError as error:
             raise located(error, results[-1].span) from None
 
@@ -76,3 +76,16 @@ class Call:
         if len(tensor.domains) == 1 or (setting.lowered.facts[tensor].plain and not setting.batched):
             return values.unflatten(0, pattern.shape)
         return SparseTensor.of(pattern, values)
+
+
+def _unshared(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """A step may hand on its operand, and editing a result in place must change nothing else."""
+    try:
+        seen = {operand.untyped_storage() for operand in operands}
+        own = []
+        for result in results:
+            own.append(result.clone() if (storage := result.untyped_storage()) in seen else result)
+            seen.add(storage)
+    except NotImplementedError:  # the wrappers of torch.func have no storage
+        return results
+    return own
