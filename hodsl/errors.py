@@ -1,7 +1,14 @@
 """The error raised for a rule or its inputs, and the source positions that it points at."""
 
+import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+_LONGEST_LINE = 160
+_CONTEXT = 24  # characters
+_MOST_EDGES = 6
+_GAP = " ... "
 
 
 @dataclass(frozen=True)
@@ -49,5 +56,22 @@ def error_at(problem: str, spans: Iterable[Span], *advice: str) -> HodslError:
         label = f"  line {number}:  "
         indent = min(len(line) - len(line.lstrip()), *columns)
         carets = "".join("^" if column in columns else " " for column in range(indent, max(columns) + 1))
-        lines += [label + line[indent:].replace("\t", " ").rstrip(), " " * len(label) + carets]
+        line, carets = _shortened(line[indent:].replace("\t", " ").rstrip(), carets)
+        lines += [label + line, " " * len(label) + carets]
     return HodslError("\n".join(lines + [f"  {line}" for line in advice]))
+
+
+def _shortened(line: str, carets: str) -> tuple[str, str]:
+    """Of a long line, what is near the first few places where carets begin or end."""
+    if len(line) <= _LONGEST_LINE:
+        return line, carets
+    edges = [edge for run in re.finditer(r"\^+", carets) for edge in run.span()][:_MOST_EDGES]
+    carets = carets.ljust(len(line))
+    text = marks = ""
+    for near, group in itertools.groupby(range(len(carets)), lambda n: any(abs(n - e) <= _CONTEXT for e in edges)):
+        columns = list(group)
+        part = slice(columns[0], columns[-1] + 1)
+        kept = near or len(columns) <= len(_GAP)
+        text += line[part] if kept else _GAP
+        marks += carets[part] if kept else carets[part.start] * len(_GAP)
+    return text, marks.rstrip()

@@ -14,7 +14,7 @@ from hodsl.backends.segments import by_row, segment_extreme
 from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.stored import check_format, stamped
-from hodsl.tables.axes import Axis, batched_axis, describe, fit_axes, is_integer, read_vectors, stored_axis
+from hodsl.tables.axes import Axis, batched_axis, describe, fit_axes, is_dense, is_integer, read_vectors, stored_axis
 from hodsl.tables.blocks import padded_positions
 from hodsl.tables.cache import cached
 from hodsl.tables.frame import Segments
@@ -73,7 +73,7 @@ class SparseTensor(Movable):
         if values is None and reduce == "sum":
             values = torch.ones(indices.shape[1], device=indices.device)
         if (pattern := known_pattern(indices, axes)) is None:
-            _check_bounds(indices, [axis.size for axis in axes])
+            check_bounds(indices, [axis.size for axis in axes])
             keys = sort_keys(list(indices), [axis.size for axis in axes])
             if not (ordered := is_ascending(keys)) and (repeats := _repeats(indices, keys, reduce)):
                 first, segments = repeats
@@ -132,13 +132,14 @@ class SparseTensor(Movable):
         return self.with_values(None if self.values is None else self.values.clone())
 
     def _features(self) -> Tensor:
+        check_values(self.values, self.nnz, self.device)  # they may have been replaced or resized
         return torch.ones(self.nnz, device=self.device) if self.values is None else self.values
 
     @eager
     def at(self, indices: Tensor) -> Tensor:
         """The features at the tuples `indices`, `[order, count]`; 0 where one is missing."""
         indices = _checked_indices(indices, len(self.shape)).to(self.device)
-        _check_bounds(indices, self.shape)
+        check_bounds(indices, self.shape)
         features = self._features()
         padded = torch.cat([features.new_zeros(1, *features.shape[1:]), features])
         return take(padded, self.pattern.find(list(indices)) + 1)
@@ -165,9 +166,8 @@ class SparseTensor(Movable):
 
     def __getstate__(self) -> dict[str, Any]:
         counts = [axis.counts for axis in self.pattern.axes]
-        return stamped(
-            {"indices": self.pattern.coordinates, "values": self.values, "shape": self.shape, "counts": counts}
-        )
+        # A copy, since a queue's thread moves what it sends to shared memory, while another may be reading it.
+        return stamped({"indices": self.indices, "values": self.values, "shape": self.shape, "counts": counts})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state)
@@ -189,16 +189,17 @@ class MaskedTensor(Movable):
 
     @eager
     def __init__(self, data: Tensor, mask: Tensor, *, sizes: Vectors | None = None) -> None:
-        if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() < 2 or not len(mask):
+        if not is_dense(mask) or mask.dtype != torch.bool or mask.dim() < 2 or not len(mask):
             raise HodslError(f"mask must be a boolean tensor [graphs, n, ..., n], not {describe(mask)}")
-        if not isinstance(data, Tensor) or data.shape[: mask.dim()] != mask.shape or data.device != mask.device:
-            raise HodslError(
-                f"data must start with the mask's shape {list(mask.shape)}, on its device; it is {describe(data)}"
-            )
+        _check_data(data, mask.shape, mask.device)
         counts = _leading_blocks(mask) if sizes is None else _checked_sizes(sizes, mask)
         with torch.inference_mode(False):
             graphs, *local = mask.nonzero().t()
-            self.padded, self.pattern = data, _pattern_of_blocks(graphs, local, counts)
+            self._hold(data, _pattern_of_blocks(graphs, local, counts))
+
+    def _hold(self, padded: Tensor, pattern: Pattern) -> Self:
+        self.padded, self.pattern, self._blocks = padded, pattern, padded.shape[: 1 + len(pattern.axes)]
+        return self
 
     @staticmethod
     def of(pattern: Pattern, rows: Tensor, graphs: int, sides: Sequence[int]) -> MaskedTensor:
@@ -208,30 +209,33 @@ class MaskedTensor(Movable):
         shape = (graphs, *sides, *rows.shape[1:])
         if positions is not None:
             rows = rows.new_zeros(graphs * torch.Size(sides).numel(), *rows.shape[1:]).index_copy_(0, positions, rows)
-        tensor = object.__new__(MaskedTensor)
-        tensor.padded, tensor.pattern = rows.reshape(shape), pattern
-        return tensor
+        return object.__new__(MaskedTensor)._hold(rows.reshape(shape), pattern)
 
     @property
     def sides(self) -> tuple[int, ...]:
-        return tuple(self.padded.shape[1 : 1 + len(self.pattern.axes)])
+        return tuple(self._blocks[1:])
+
+    def _data(self) -> Tensor:
+        """It is the caller's tensor, who may have resized it since."""
+        _check_data(self.padded, self._blocks, self.device)
+        return self.padded
 
     def rows(self) -> Tensor:
         """The features of the tuples that exist, in the pattern's order."""
-        flat, positions = self.padded.flatten(0, len(self.sides)), padded_positions(self.pattern, self.sides)
+        flat, positions = self._data().flatten(0, len(self.sides)), padded_positions(self.pattern, self.sides)
         return flat if positions is None else take(flat, positions)
 
     @property
     @eager
     def mask(self) -> Tensor:
         present = torch.ones(self.pattern.count, dtype=torch.bool, device=self.device)
-        return MaskedTensor.of(self.pattern, present, len(self.padded), self.sides).padded
+        return MaskedTensor.of(self.pattern, present, self._blocks[0], self.sides).padded
 
     @property
     @eager
     def data(self) -> Tensor:
         """0 where masked."""
-        return self.padded.masked_fill(~by_row(self.mask, self.padded), 0)
+        return self._data().masked_fill(~by_row(self.mask, self.padded), 0)
 
     @property
     @eager
@@ -245,10 +249,8 @@ class MaskedTensor(Movable):
     @eager
     def to(self, *args: Any, **kwargs: Any) -> MaskedTensor:
         """As `Tensor.to`. A dtype applies to the data."""
-        tensor = object.__new__(MaskedTensor)
-        tensor.padded = self.padded.to(*args, **kwargs)
-        tensor.pattern = self.pattern.to(tensor.padded.device)
-        return tensor
+        moved = self._data().to(*args, **kwargs)
+        return object.__new__(MaskedTensor)._hold(moved, self.pattern.to(moved.device))
 
     @eager
     def to_sparse(self) -> SparseTensor:
@@ -291,7 +293,7 @@ def _checked_indices(indices: Any, order: int) -> Tensor:
     return (indices.as_tensor() if hasattr(indices, "as_tensor") else indices).long()
 
 
-def _check_bounds(indices: Tensor, shape: Sequence[int]) -> None:
+def check_bounds(indices: Tensor, shape: Sequence[int]) -> None:
     if indices.shape[1]:
         for axis, (size, low, high) in enumerate(zip(shape, *torch.stack(indices.aminmax(dim=1)).tolist())):
             if low < 0 or high >= size:
@@ -303,10 +305,15 @@ def _check_bounds(indices: Tensor, shape: Sequence[int]) -> None:
 def check_values(values: Any, count: int, device: torch.device) -> None:
     if values is None:
         return
-    if not isinstance(values, Tensor) or values.layout != torch.strided or values.shape[:1] != (count,):
+    if not is_dense(values) or values.shape[:1] != (count,):
         raise HodslError(f"values must be a tensor [{count}, *features], a row for each tuple, not {describe(values)}")
     if values.device != device:
         raise HodslError(f"the values are on {values.device} but the indices on {device}; move both with .to()")
+
+
+def _check_data(data: Any, blocks: torch.Size, device: torch.device) -> None:
+    if not is_dense(data) or data.shape[: len(blocks)] != blocks or data.device != device:
+        raise HodslError(f"data must start with the mask's shape {list(blocks)}, on its device; it is {describe(data)}")
 
 
 def _repeats(indices: Tensor, keys: Tensor, reduce: str | None) -> tuple[Tensor, Segments] | None:

@@ -32,7 +32,7 @@ def adjacency(
             raise HodslError(f"the graph has no attribute {values!r} for its edges to hold")
         batch = getattr(graph, "batch", None) if batch is None else batch
         num_nodes = getattr(graph, "num_nodes", None) if num_nodes is None else num_nodes
-    if not is_integer(edge_index) or edge_index.dim() != 2 or len(edge_index) != 2 or edge_index.is_sparse:
+    if not is_integer(edge_index) or edge_index.dim() != 2 or len(edge_index) != 2:
         raise HodslError(
             "a graph must be a PyG Data or Batch with an edge_index, or an integer tensor [2, edges]; "
             f"this {'is' if edge_index is graph else 'has as its edge_index'} {describe(edge_index)}"

@@ -7,11 +7,14 @@ import itertools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from hodsl.errors import HodslError
+
+_MOST_EMPTY_GRAPHS = 1 << 20  # each takes memory, and more can only be ids of another kind
 
 _numbers = itertools.count()
 
@@ -63,10 +66,15 @@ def batched_axis(counts: Sequence[int], device: torch.device) -> Axis:
     return stored_axis(sum(counts), tuple(counts), device)
 
 
-def is_integer(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and not (
-        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+def is_dense(tensor: object) -> TypeGuard[Tensor]:
+    """Whether it is an ordinary array of numbers."""
+    return (
+        isinstance(tensor, Tensor) and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     )
+
+
+def is_integer(tensor: object) -> bool:
+    return is_dense(tensor) and not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 def _axis_of_batch(batch: object, device: torch.device) -> Axis:
@@ -76,7 +84,7 @@ def _axis_of_batch(batch: object, device: torch.device) -> Axis:
     ids, counts = (part.tolist() for part in torch.unique_consecutive(batch.cpu(), return_counts=True))
     if ids != sorted(set(ids)) or (ids and ids[0] < 0):
         raise HodslError("batch must be sorted and not negative: put the nodes of each graph together, as PyG does")
-    if ids and ids[-1] >= 1 << 28:
+    if ids and ids[-1] >= len(ids) + _MOST_EMPTY_GRAPHS:
         raise HodslError(f"batch names graph {ids[-1]}; number the graphs from 0")
     sizes = dict(zip(ids, counts))
     return batched_axis([sizes.get(graph, 0) for graph in range(ids[-1] + 1 if ids else 1)], device)
@@ -105,6 +113,9 @@ def fit_axes(vectors: Vectors | None, sizes: Sequence[int], device: torch.device
 
 
 def describe(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
-    return f"a {type(value).__name__}"
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    if value.is_nested:
+        return "a nested tensor"
+    kind = f"{value.dtype}" if value.layout == torch.strided else f"{value.layout} {value.dtype}"
+    return f"a {kind.replace('torch.', '')} tensor of shape {list(value.shape)}"
