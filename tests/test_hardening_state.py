@@ -65,11 +65,11 @@ def test_an_interrupt_anywhere_in_a_build_leaves_nothing_half_made(backend, stra
     graphs = random_graphs(5, 7)
     check_product(layer, operands(*graphs))
     for calls in itertools.count(0, 17):
+        inputs = None  # its tables go with it
         inputs = operands(*graphs)
         interrupted = is_interrupted(lambda: layer(inputs).values.sum().backward(), calls)  # noqa: B023
         assert torch.is_grad_enabled()
         check_product(layer, inputs)
-        del inputs
         if not interrupted:
             break
     assert calls > 100

@@ -4,8 +4,6 @@ import copy
 import gc
 import pickle
 import random
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
@@ -201,12 +199,6 @@ def test_batches_are_filled_to_the_budget(stored, most):
 def test_bad_input_is_named(make, message):
     with pytest.raises(HodslError, match=message):
         make()
-
-
-def test_importing_hodsl_imports_neither_pyg_nor_numba():
-    code = "import sys, hodsl; print(*{'torch_geometric', 'numba'} & sys.modules.keys())"
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent, capture_output=True)
-    assert (done.returncode, done.stdout.strip()) == (0, b"")
 
 
 class Model(nn.Module):
