@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import os
 import pickle
 import sys
 import threading
@@ -14,7 +15,8 @@ import pytest
 import torch
 
 import hodsl
-from hodsl.backends.numba import memory
+from hodsl.backends.numba import memory, store
+from hodsl.tables.axes import batched_axis
 
 SOURCE = str(Path(hodsl.__file__).parent)
 PRODUCT = "H[i,j] = sum_k X[i,k] * A[k,j] on X[i,j]"
@@ -101,6 +103,38 @@ def test_threads_that_meet_the_same_new_batch_at_once(restless_threads, backend)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert not start.broken
+
+
+def test_threads_that_make_equal_axes_get_one_object(restless_threads):
+    start, cpu = threading.Barrier(4, timeout=60), torch.device("cpu")
+
+    def work(_):
+        found = []
+        for first in range(50):
+            start.wait()
+            found += [batched_axis((first, second), cpu) for second in range(200)]
+        return found
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(len(set(equal)) == 1 for equal in zip(*threads.map(work, range(4))))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_worker_that_is_forked_while_another_thread_compiles_can_compile():
+    compiling, forking = threading.Event(), threading.Event()
+    os.register_at_fork(before=forking.set)  # the latest runs first
+
+    def compile_slowly():
+        with store._lock:
+            compiling.set()
+            forking.wait(60)
+
+    (thread := threading.Thread(target=compile_slowly)).start()
+    compiling.wait(60)
+    if (child := os.fork()) == 0:
+        os._exit(not store._lock.acquire(blocking=False))
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import shutil
 import stat
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from pathlib import Path
@@ -21,11 +20,12 @@ from types import ModuleType
 from typing import Any
 
 from hodsl.backends.source import digest
+from hodsl.locks import fork_safe_lock
 
 _ABANDONED_AFTER = 24 * 3600  # seconds, for a draft
 _UNMAPPED = 65534  # what a rootless container shows as the owner of the host's folders
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """Equal IR nodes are one object, so comparing is instant and common subexpressions share themselves."""
 
-import threading
 import weakref
 from typing import Any
 
+from hodsl.locks import fork_safe_lock
+
 _nodes: weakref.WeakValueDictionary[tuple, Any] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 class _Interning(type):

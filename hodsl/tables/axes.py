@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hodsl.errors import HodslError
+from hodsl.locks import fork_safe_lock
 
 _MOST_EMPTY_GRAPHS = 1 << 20  # each takes memory, and more can only be ids of another kind
 
@@ -51,11 +52,13 @@ class Axis:
 
 
 _axes: weakref.WeakValueDictionary[Hashable, Axis] = weakref.WeakValueDictionary()
+_lock = fork_safe_lock()
 
 
 def stored_axis(size: int, counts: tuple[int, ...] | None, device: torch.device) -> Axis:
     key = size, counts, device
-    return _axes.get(key) or _axes.setdefault(key, Axis(*key))
+    with _lock:  # a weak dictionary's `setdefault` is not atomic
+        return _axes.get(key) or _axes.setdefault(key, Axis(*key))
 
 
 def plain_axis(size: int, device: torch.device) -> Axis:

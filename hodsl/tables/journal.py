@@ -7,12 +7,12 @@ wrong or out of date wastes time and cannot change a result.
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from hodsl.ir.formulas import GRAPH, Formula, Relation
+from hodsl.locks import fork_safe_lock
 from hodsl.tables.axes import Axis
 from hodsl.tables.patterns import Pattern
 
@@ -38,7 +38,7 @@ class Request(NamedTuple):
 
 
 _journals: weakref.WeakValueDictionary[Hashable, Journal] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 class Journal:
