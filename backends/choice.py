@@ -1,7 +1,9 @@
 """Which backend runs on a device, and what each one brings."""
 
+import functools
 import importlib.util
 import os
+import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -34,7 +36,12 @@ def _triton_obstacle(device: torch.device) -> str | None:
         )
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the Triton kernels need an NVIDIA card of compute capability 8.0 or more"
-    return None
+    return None if _has_compiler() else "Triton needs a C compiler, and finds none; install gcc or set CC"
+
+
+@functools.cache
+def _has_compiler() -> bool:
+    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
 
 
 BACKENDS = {

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from hodsl.backends import choice
 from hodsl.backends.choice import choose_backend
 from tests.devices import needs_triton
 from tests.small import refusal
@@ -22,6 +23,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: object() if triton else None)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(choice, "_has_compiler", lambda: True)
 
     return pretend
 
@@ -70,3 +72,10 @@ def test_no_stage_assumes_a_cpu():
 @needs_triton
 def test_launches_go_through_the_real_dispatch():
     assert passes_alone("on_idle_card.py", TRITON_INTERPRET="0")
+
+
+def test_without_a_c_compiler_a_card_gets_scatter(machine, monkeypatch):
+    machine()
+    monkeypatch.setattr(choice, "_has_compiler", lambda: False)
+    backend, reason = choose_backend("auto", CUDA)
+    assert backend == "scatter" and "C compiler" in reason

@@ -53,7 +53,7 @@ class Variant:
     loop: Loop
     backend: str
     function: Callable[..., Any]
-    operands: tuple[tuple[int, torch.dtype], ...]  # which of the step's operands the loop takes, and as what
+    operands: tuple[tuple[int, torch.dtype | None], ...]  # which of the step's the loop takes, and any conversion
     dtype: torch.dtype
     row_bytes: int
     code: Callable[[], list[str]]
@@ -91,7 +91,7 @@ class LoopStep:
             if variant not in frame.memo:
                 check_size(frame.pattern(self.step.rows.relation).count, variant.row_bytes, frame.device)
                 frame.memo[variant] = None
-            taken = [_as(operands[n], dtype) for n, dtype in variant.operands]
+            taken = [operands[n] if dtype is None else operands[n].to(dtype) for n, dtype in variant.operands]
             result = variant.function(frame, *taken)
         except TableError as error:
             raise located(error, self.step.span) from None
@@ -141,7 +141,10 @@ class LoopStep:
             emitter = MaskedEmitter(loop, device, self.repair) if self.step.in_blocks else ScatterEmitter(loop, device)
             function = emitted = emitter.emit()
             code = lambda: [emitted.code]  # noqa: E731
-        taken = tuple((self.names.index(name), dtypes[name]) for name in loop.operands)
+        taken = tuple(
+            (self.names.index(name), None if dtypes[name] == named[name].dtype else dtypes[name])
+            for name in loop.operands
+        )
         return Variant(loop, self.backend, function, taken, dtype, result.size * result.dtype.itemsize, code)
 
 
