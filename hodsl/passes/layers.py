@@ -22,6 +22,7 @@ class Layer(NamedTuple):
 Layers = tuple[tuple[str, tuple[Layer, ...]], ...]  # by binding
 
 _FUNCTIONS = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
+_RUNNING = ("running_mean", "running_var")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 
@@ -74,7 +75,7 @@ def _weighted(module: Any, path: tuple[str, ...], device: torch.device) -> Layer
         layer = Layer(path, "layer_norm", tuple(module.normalized_shape), (float(module.eps),))
     elif kind is nn.BatchNorm1d and module.eps > 0:
         layer = Layer(path, "batch_norm", (module.num_features,), (float(module.eps),))
-        names += [] if module.training else ["running_mean", "running_var"]
+        names += _RUNNING  # checked in training too: torch updates them with no check of their size
     else:
         return None
     tensors, dtype = [], None
@@ -86,6 +87,6 @@ def _weighted(module: Any, path: tuple[str, ...], device: torch.device) -> Layer
             return None
         if (tensor.shape, tensor.device, tensor.dtype) != (shape, device, dtype or tensor.dtype):
             return None
-        tensors.append(name)
+        tensors += [] if module.training and name in _RUNNING else [name]
         dtype = tensor.dtype
     return Layer(path, layer.kind, layer.widths, layer.numbers, tuple(tensors), dtype)
