@@ -21,7 +21,7 @@ from hodsl.tables.frame import Segments
 from hodsl.tables.patterns import Axes, Pattern, intern, known_pattern
 from hodsl.tables.search import is_ascending, sort_keys, take
 
-Vectors = Tensor | Sequence[Tensor | None]
+PerAxis = Tensor | Sequence[Tensor | None]
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "first")
 
@@ -58,7 +58,7 @@ class SparseTensor(Movable):
         values: Tensor | None = None,
         *,
         shape: Sequence[int],
-        batch: Vectors | None = None,
+        batch: PerAxis | None = None,
         reduce: str | None = None,
     ) -> None:
         sizes = _checked_shape(shape)
@@ -116,7 +116,7 @@ class SparseTensor(Movable):
 
     @property
     @eager
-    def batch(self) -> Vectors | None:
+    def batch(self) -> PerAxis | None:
         return _one_or_each(
             self.pattern.axes, [None if a.counts is None else a.graphs.clone() for a in self.pattern.axes]
         )
@@ -188,7 +188,7 @@ class MaskedTensor(Movable):
     pattern: Pattern
 
     @eager
-    def __init__(self, data: Tensor, mask: Tensor, *, sizes: Vectors | None = None) -> None:
+    def __init__(self, data: Tensor, mask: Tensor, *, sizes: PerAxis | None = None) -> None:
         if not is_dense(mask) or mask.dtype != torch.bool or mask.dim() < 2 or not len(mask):
             raise HodslError(f"mask must be a boolean tensor [graphs, n, ..., n], not {describe(mask)}")
         _check_data(data, mask.shape, mask.device)
@@ -239,7 +239,7 @@ class MaskedTensor(Movable):
 
     @property
     @eager
-    def sizes(self) -> Vectors | None:
+    def sizes(self) -> PerAxis | None:
         return _one_or_each(self.pattern.axes, [axis.starts.diff() for axis in self.pattern.axes])
 
     @property
@@ -269,7 +269,7 @@ class MaskedTensor(Movable):
         MaskedTensor.__init__(self, state["data"], state["mask"], sizes=state["sizes"])
 
 
-def _one_or_each(axes: Axes, vectors: Sequence[Tensor | None]) -> Vectors | None:
+def _one_or_each(axes: Axes, vectors: Sequence[Tensor | None]) -> PerAxis | None:
     return vectors[0] if len(set(axes)) == 1 or all(vector is None for vector in vectors) else tuple(vectors)
 
 

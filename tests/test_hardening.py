@@ -203,6 +203,24 @@ def test_features_of_width_zero(rules, expected, backend):
     assert torch.autograd.grad(h.sum(), x, materialize_grads=True)[0].shape == (3, 0)
 
 
+@pytest.mark.parametrize("shape", [(0, 0), (3, 0), (0, 3)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_empty_domain_beside_one_that_is_not(shape, masked, backend, strategy):
+    values, batch = torch.zeros(0, 2, requires_grad=True), [torch.zeros(size).long() for size in shape]
+    E = SparseTensor(EDGES[:, :0], values, shape=shape, batch=batch)
+    rules = "H[i,k] = sum_j E[i,j] * E[k,j] on all; y[] = max_{i,k} H[i,k]"
+    y = hodsl.compile(rules, backend=backend, strategy=strategy)(E=E.to_masked() if masked else E)
+    close(y, [[0, 0]])
+    assert torch.autograd.grad(y.sum(), values)[0].shape == (0, 2)
+
+
+@pytest.mark.parametrize("name", ["running_mean", "running_var"])
+@pytest.mark.parametrize("statistics", [torch.ones(2), torch.ones(32).double()], ids=["short", "double"])
+def test_running_statistics_that_do_not_fit_are_not_written_to(name, statistics, backend):
+    setattr(norm := nn.BatchNorm1d(32), name, statistics)
+    assert "f failed" in refusal(hodsl.compile("h[i] = f(x[i])", backend=backend, f=norm), x=torch.randn(4096, 32))
+
+
 def test_too_many_tuples_are_refused_whatever_their_size():
     message = refusal(rule("h[i] = sum_j A[i,j]"), A=SparseTensor(EDGES, shape=(2**40, 2**40)))
     assert "1,099,511,627,776 tuples, which is more than a table can hold" in message

@@ -188,7 +188,7 @@ def test_batches_are_filled_to_the_budget(stored, most):
         (lambda: Loader(GRAPHS, 32), "pass batch_size="),
         (lambda: Loader(GRAPHS, budget=0), "budget must be a whole number"),
         (lambda: Loader(GRAPHS, shuffle=True, sampler=[0]), "leave out shuffle"),
-        (lambda: list(Loader([1, 2])), "item 0 is a int"),
+        (lambda: list(Loader([1, 2])), "item 0 is an int"),
         (lambda: list(Loader([Data(edge_index=torch.zeros(2, 2).long(), num_nodes=1)])), r'Sample\("A", adjacency'),
         (lambda: Sample(k_hop, "D"), "a name and a sampler"),
         (lambda: Sample("D", lambda data: data.x)(GRAPHS[0]), "must give a SparseTensor"),

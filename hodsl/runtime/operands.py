@@ -113,8 +113,9 @@ def _check_offsets(value: torch.Tensor) -> None:
 def check_operand(operand: Operand) -> None:
     tensor = operand.tensor
     if len(operand.shape) != len(tensor.domains):
+        count = "1 index" if len(tensor.domains) == 1 else f"{len(tensor.domains)} indices"
         raise error_at(
-            f"{tensor.written} has {len(tensor.domains)} indices in the rule, but its shape is {list(operand.shape)}",
+            f"{tensor.written} has {count} in the rule, but its shape is {list(operand.shape)}",
             [tensor.span],
             "give it one index for each axis of its shape; features take none",
         )

@@ -117,8 +117,12 @@ def fit_axes(vectors: Vectors | None, sizes: Sequence[int], device: torch.device
 
 def describe(value: object) -> str:
     if not isinstance(value, Tensor):
-        return f"a {type(value).__name__}"
+        return _with_article(type(value).__name__)
     if value.is_nested:
         return "a nested tensor"
     kind = f"{value.dtype}" if value.layout == torch.strided else f"{value.layout} {value.dtype}"
-    return f"a {kind.replace('torch.', '')} tensor of shape {list(value.shape)}"
+    return _with_article(f"{kind.replace('torch.', '')} tensor of shape {list(value.shape)}")
+
+
+def _with_article(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeioAEIO' else 'a'} {noun}"
