@@ -223,7 +223,7 @@ def test_running_statistics_that_do_not_fit_are_not_written_to(name, statistics,
 
 def test_too_many_tuples_are_refused_whatever_their_size():
     message = refusal(rule("h[i] = sum_j A[i,j]"), A=SparseTensor(EDGES, shape=(2**40, 2**40)))
-    assert "1,099,511,627,776 tuples, which is more than a table can hold" in message
+    assert "1,099,511,627,776 tuples and 4,398.0 GB" in message
 
 
 def marked(message):

@@ -40,10 +40,9 @@ def most_rows(row_bytes: int, device: torch.device) -> int:
 def check_size(rows: int, row_bytes: int, device: torch.device, at_least: bool = False) -> None:
     """`at_least` says that counting may have stopped at the limit."""
     if rows > most_rows(row_bytes, device):
-        needed = f"{'at least ' * at_least}{rows:,} tuples"
+        size = rows * max(row_bytes, 4)  # a caller that only counts rows still needs a number for each
+        needed = f"{'at least ' * at_least}{rows:,} tuples and {size / 1e9:,.1f} GB"
         raise TableError(
-            f"this needs {needed} and {rows * row_bytes / 1e9:,.1f} GB, which is more than {device} can hold"
-            if rows * row_bytes > memory_of(device)
-            else f"this needs {needed}, which is more than a table can hold ({MOST_ROWS:,})",
+            f"this needs {needed}, which is more than {device if size > memory_of(device) else 'a table'} can hold",
             "limit the tuples with `on` or `if`, or use a smaller batch",
         )
