@@ -115,6 +115,13 @@ def test_a_tensor_that_is_broadcast_returned_or_tested_is_stored(source):
     assert not said(agree(source), FUSED)
 
 
+def test_a_long_chain_of_residuals_is_fused_in_pieces():
+    layer = hodsl.compile("x[i] = x[i] + x[i] * 0.5;" * 30)
+    x = torch.randn(5, WIDTH)
+    assert 1 < len(layer.plan(x=x).to_dict()["steps"]) < 15
+    assert_close(layer(x=x), x * 1.5**30)
+
+
 @pytest.mark.parametrize(
     ("source", "strategy", "second"),
     [

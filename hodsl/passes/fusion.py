@@ -40,4 +40,5 @@ def fuse_steps(draft: Draft) -> None:
 
 
 def _size(expr: Expr) -> int:
-    return sum(1 for _ in rules.walk(expr))
+    """A part counts each time that it is read, or a chain of `x = x + f(x)` would double unseen at every line."""
+    return 1 + sum(map(_size, rules.parts(expr)))
