@@ -164,6 +164,13 @@ def test_an_embedding_with_options_is_called(option):
     Twins("H[i,j] = f(D[i,j])", f=nn.Embedding(3, WIDTH, **option)).check(seen=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.bool])
+def test_labels_may_have_any_whole_dtype_whether_or_not_the_embedding_is_seen_into(dtype):
+    pair = Twins("h[i] = f(t[i])", f=nn.Embedding(3, WIDTH))
+    pair.tensors = {"t": torch.tensor([0, 1, 1], dtype=dtype)}
+    pair.check()
+
+
 def test_a_lazy_module_is_called_until_it_has_its_shapes():
     layer, x = hodsl.compile(RULE, f=nn.Sequential(nn.LazyLinear(WIDTH), nn.LazyBatchNorm1d())), torch.randn(9, WIDTH)
     assert_close([layer(x=x), layer(x=x)], [layer.f(x)] * 2)

@@ -166,8 +166,8 @@ class CallStep:
         first = first_layer(function)
         if first is None and any(self.borrowed):  # it may work in place
             arguments = tuple(value.clone() if lent else value for value, lent in zip(arguments, self.borrowed))
-        elif first is not None and takes(first) == "floats" and not arguments[0].is_floating_point():
-            arguments = (arguments[0].to(run.floating), *arguments[1:])
+        elif first is not None and not arguments[0].is_floating_point():
+            arguments = (arguments[0].to(run.floating if takes(first) == "floats" else torch.int64), *arguments[1:])
         options = {}
         try:
             rows = frame.pattern(step.rows.relation).count
