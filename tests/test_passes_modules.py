@@ -18,6 +18,7 @@ from tests.passes import WIDTH, agree, inputs, linear, outcome, rewrites, twins
 from tests.small import refusal
 
 RULE = "h[i] = f(x[i])"
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")  # torch's, on statistics under vmap
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -166,8 +167,8 @@ def test_an_embedding_with_options_is_called(option):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.bool])
 def test_labels_may_have_any_whole_dtype_whether_or_not_the_embedding_is_seen_into(dtype):
-    pair = Twins("h[i] = f(t[i])", f=nn.Embedding(3, WIDTH))
-    pair.tensors = {"t": torch.tensor([0, 1, 1], dtype=dtype)}
+    pair = Twins(f=nn.Embedding(3, WIDTH))
+    pair.tensors = {"x": torch.tensor([0, 1, 1], dtype=dtype)}
     pair.check()
 
 
