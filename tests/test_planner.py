@@ -45,6 +45,27 @@ def test_a_chain_is_summed_one_index_at_a_time_however_it_is_written(order):
     close(hodsl.compile(rule, backend="scatter")(A=A, x=x), dense @ dense @ dense @ x)
 
 
+def test_a_chain_of_patterns_needs_no_table_but_theirs():
+    (A, dense), x = random_sparse(60, 0.03), torch.randn(60)
+    layer = hodsl.compile("h[i] = sum_{j,k,l} A[i,j] * A[j,k] * A[k,l] * x[l]", backend="scatter", strategy="sparse")
+    edges, pattern = (dense != 0).float(), hodsl.SparseTensor(A.indices, shape=A.shape)
+    assert layer.plan(A=pattern, x=x).to_dict()["tables"] == []
+    close(layer(A=pattern, x=x), edges @ edges @ edges @ x)
+
+
+@pytest.mark.parametrize("valued", [False, True])
+def test_a_nan_on_no_whole_walk_reaches_no_value_or_gradient(valued, backend, strategy):
+    """The one walk of three steps is 0, 1, 2, 3. Those from 4 end early."""
+    edges = torch.tensor([[0, 1, 2, 4, 5], [1, 2, 3, 5, 6]])
+    weights = torch.tensor([1, 1, 1, torch.nan, torch.nan], requires_grad=True)
+    x = torch.full((7,), torch.nan).index_fill(0, torch.tensor(3), 2).requires_grad_()
+    layer = hodsl.compile("h[i] = sum_{j,k,l} A[i,j] * A[j,k] * A[k,l] * x[l]", backend=backend, strategy=strategy)
+    h = layer(A=hodsl.SparseTensor(edges, weights if valued else None, shape=(7, 7)), x=x)
+    for_x, for_weights = torch.autograd.grad(h.sum(), (x, weights), materialize_grads=True)
+    assert h.tolist() == [2, 0, 0, 0, 0, 0, 0] and for_x.tolist() == [0, 0, 0, 1, 0, 0, 0]
+    assert for_weights.tolist() == [2 * valued] * 3 + [0, 0]
+
+
 @pytest.mark.parametrize("narrow", ["first", "last"])
 def test_a_matrix_chain_starts_at_its_narrow_end(narrow):
     shapes = [(2, 200), (200, 200), (200, 200)] if narrow == "first" else [(200, 200), (200, 200), (200, 2)]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from hodsl.errors import Span
 from hodsl.ir import rules
 from hodsl.ir.formulas import Index, Stored, conjuncts
-from hodsl.ir.logic import all_of, exists
+from hodsl.ir.logic import all_of, as_formula, exists, implies
 from hodsl.ir.reducers import REDUCERS
-from hodsl.ir.rules import ONE, ZERO, Apply, Const, Expr, Reduce, guard
+from hodsl.ir.rules import ONE, ZERO, Apply, Const, Expr, Load, Reduce, guard
 
 
 class Factor(NamedTuple):
@@ -61,14 +61,36 @@ def split(reduction: Reduce, index: Index) -> tuple[Reduce, Reduce]:
     where = all_of(*(part for part in conjuncts(reduction.where) if index in part.free))
     inner = Reduce(reduction.reducer, (index,), where, product(inside))
     over = tuple(other for other in reduction.over if other != index)
-    return Reduce("sum", over, exists([index], reduction.where, reduction.free + over), product(outside, inner)), inner
+    others = all_of(*(part for part in conjuncts(reduction.where) if index not in part.free))
+    # An empty inner sum is 0, so it may stay a message unless something, which could be NaN, multiplies it.
+    harmless = not outside and len(inner.free) == 1 and {*inner.free} <= {*others.free}
+    where = others if harmless else exists([index], reduction.where, reduction.free + over)
+    return Reduce("sum", over, where, product(outside, inner)), inner
 
 
 def splits_for_free(outer: Reduce, inner: Reduce) -> bool:
     """Whether the inner sum runs over a pattern that exists already, and leaves out an index of the outer."""
-    indices = {*inner.free, *inner.over}
-    covered = any(isinstance(part, Stored) and set(part.indices) == indices for part in conjuncts(inner.where))
-    return covered and set(inner.free) < {*outer.free, *outer.over}
+    return _runs_over_a_pattern(inner) and set(inner.free) < {*outer.free, *outer.over}
+
+
+def _runs_over_a_pattern(reduction: Reduce) -> bool:
+    indices = {*reduction.free, *reduction.over}
+    return any(isinstance(part, Stored) and set(part.indices) == indices for part in conjuncts(reduction.where))
+
+
+def may_fill_every_row(reduction: Reduce) -> bool:
+    """Whether it only adds entries up along a pattern, with a row for each member of one domain.
+
+    Then a row that nobody needs costs little, and passes back a gradient of exactly 0 even if it holds NaN.
+    """
+    if reduction.reducer not in ("sum", "count") or len(reduction.free) != 1 or not _runs_over_a_pattern(reduction):
+        return False
+    match reduction.body:
+        case Load(at=at):
+            return implies(reduction.where, as_formula(at))
+        case Reduce() as inner:
+            return may_fill_every_row(inner)
+    return reduction.body is ONE
 
 
 def mean_as_sums(reduction: Reduce) -> Expr:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from hodsl.ir import rules
-from hodsl.ir.formulas import GRAPH, Formula, Indices, Relation, Stored, distinct
+from hodsl.ir.formulas import GRAPH, TRUE, Formula, Indices, Relation, Stored, distinct
 from hodsl.ir.logic import all_of, as_formula, project, tuples
 from hodsl.ir.rules import Apply, Define, Expr, Holds, Load, Reduce, Step, needed_messages
 from hodsl.planner import products
@@ -113,6 +113,8 @@ class _Planner:
 
     def separately(self, step: Define, reduction: Reduce, indices: Indices, needed: Formula) -> Load:
         kept, formula = project(indices, needed, reduction.free)
+        if products.may_fill_every_row(reduction):
+            formula = TRUE  # which spares the tables that say where it is needed
         rows = step.rows if (kept, formula) == (step.rows.indices, as_formula(step.rows)) else tuples(kept, formula)
         if (identity := _identity(rows, reduction)) not in self.computed:
             self.define(Define(rules.temporary(self.taken), rows, step.span, reduction, internal=True))
