@@ -22,7 +22,6 @@ from hodsl.tables.patterns import Pattern, new_pattern
 
 _BUDGET = 256 << 20  # bytes
 _SHARE_OF_A_GPU = 1 / 16
-_SHARE_OF_A_CHUNK = 1 / 4  # of the budget; its gradients need room too
 
 
 def budget(device: torch.device) -> float:
@@ -57,7 +56,7 @@ class ChunkedStep:
         if not all(acts_by_row(operands[n]) for n in self.functions):
             return []
         # Each chunk makes a whole gradient of each operand, so smaller chunks would only cost time.
-        most = max([most * _SHARE_OF_A_CHUNK, *(operand.nbytes for operand in operands if isinstance(operand, Tensor))])
+        most = max([most, *(operand.nbytes for operand in operands if isinstance(operand, Tensor))])
         size = max(int(most / each), 1)
         patterns = frame.table(("chunks", size), (messages, self.last.rows), lambda: self.cut(frame, size))
         memos = frame.memo.setdefault((self, size), [{} for _ in patterns])
