@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hodsl.backends.choice import BACKENDS
 from hodsl.eager import eager
 from hodsl.errors import HodslError
 from hodsl.grammar.parser import normal_name
@@ -22,7 +23,7 @@ from hodsl.runtime.program import Options, program
 from hodsl.stored import check_format, stamped
 from hodsl.tables.axes import describe
 
-CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", "scatter", "numba", "triton")}
+CHOICES = {"strategy": ("auto", "sparse", "masked"), "backend": ("auto", *BACKENDS)}
 _TOO_DEEP = "a rule is too long or too deeply nested; split it into several statements"
 
 

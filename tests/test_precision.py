@@ -120,3 +120,8 @@ def test_training_after_inference_mode(rule):
         torch.testing.assert_close(layer(A=A, B=A).to_dense(), expected)
     found = layer(A=A, B=A).to_dense()
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), a) for out in (found, expected)))
+
+
+def test_unsigned_integers_that_int64_cannot_hold_are_refused():
+    with pytest.raises(hodsl.HodslError, match="x is uint64"):
+        hodsl.compile("h[i] = x[i] / 2")(x=torch.tensor([2**63], dtype=torch.uint64))

@@ -12,7 +12,7 @@ from hodsl.backends.numba import views
 from hodsl.backends.numba.views import View
 from hodsl.backends.schedule import COMBINE, Pass, neutral, passes, reductions_in
 from hodsl.backends.source import Source
-from hodsl.ir.operators import OPERATORS
+from hodsl.ir.operators import KERNEL_FUNCTIONS, OPERATORS
 from hodsl.ir.terms import Loop, Term, elementwise, in_order, select
 
 # A job is an array of integers: these, then the addresses of the operands, the outputs and the columns.
@@ -25,9 +25,8 @@ _DTYPES = {
     torch.int64: "int64",
     torch.bool: "boolean",
 }
-_FUNCTIONS = [name for name, operator in OPERATORS.items() if operator.derivative and not operator.infix]
 _HELPERS = "uint8 int32 inf nan kernel total repeat tile cast load store write prefetch pointer scratch claim"
-_IMPORTS = sorted([*_FUNCTIONS, *_DTYPES.values(), *_HELPERS.split()])
+_IMPORTS = sorted([*KERNEL_FUNCTIONS, *_DTYPES.values(), *_HELPERS.split()])
 _VIEWS = ("load", "holds", "reduce", "buffer", "reshape", "expand", "slice")
 
 

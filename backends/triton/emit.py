@@ -17,7 +17,7 @@ from hodsl.backends.schedule import COMBINE, Pass, neutral, passes
 from hodsl.backends.source import Source
 from hodsl.backends.triton.places import Place, Places, axes_of, broadcast, finest_shape, guards_of, shifted
 from hodsl.backends.triton.tiles import IN_TRITON, Scope, Tiles, Value
-from hodsl.ir.operators import OPERATORS
+from hodsl.ir.operators import KERNEL_FUNCTIONS
 from hodsl.ir.terms import Loop, Messages, Term
 
 Length = Literal["short", "long", "giant"]
@@ -26,8 +26,7 @@ PIECES = 256  # programs that share a giant row
 _TILE = {"short": 1024, "long": 4096, "giant": 4096}  # numbers in a tile, where a row's features leave a choice
 _WARPS = {"short": 4, "long": 8, "giant": 8}
 _MOST_LANES = {"short": 128, "long": 256, "giant": 256}
-_FUNCTIONS = [name for name, operator in OPERATORS.items() if operator.derivative and not operator.infix]
-_FUNCTIONS = [name for name in _FUNCTIONS if name not in IN_TRITON]
+_FUNCTIONS = [name for name in KERNEL_FUNCTIONS if name not in IN_TRITON]
 _IMPORTS = sorted([*_FUNCTIONS, "div", "total", "bfloat16", "finite_or_zero", "sum_lanes", "max_lanes", "min_lanes"])
 _WORDS = ["triton", "tl", "float", "range", "rows", "chosen", "floats", "integers", "slot", "row", "part", "zero"]
 

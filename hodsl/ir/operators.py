@@ -178,3 +178,4 @@ OPERATORS: dict[str, Operator] = {
 }
 
 BUILT_INS = {name: operator for name, operator in OPERATORS.items() if operator.usage}
+KERNEL_FUNCTIONS = [name for name, operator in OPERATORS.items() if operator.derivative and not operator.infix]

@@ -44,7 +44,7 @@ class Rates(NamedTuple):
     matmul: float  # one operation within a matrix product
     dense: float  # one masked elementwise operation on a padded block
     step: float  # running a step at all
-    masked_step: float  # the same with the masked strategy, beyond the fixed cost of a table
+    masked_step: float  # the same in a masked kernel, with its extra tables; padded blocks take twice that
     linear: float  # one weight of a linear map, on one row
     open_from: float  # numbers in a module's argument; on fewer, torch's own call is the quicker
 
@@ -165,8 +165,8 @@ class CostModel:
         if sides and reduction.reducer in ("sum", "mean", "count"):
             flops = 2 * self._block(indices) * WIDTH
             copies = sum(self._block(side) for side in (*sides, rows)) * WIDTH
-            return self._cost(flops, self.rates.matmul * flops + self.rates.block * copies + self.rates.masked_step)
-        return self._cost(flops, self.rates.dense * flops + self.rates.masked_step)
+            return self._cost(flops, self.rates.matmul * flops + self.rates.block * copies + 2 * self.rates.masked_step)
+        return self._cost(flops, self.rates.dense * flops + 2 * self.rates.masked_step)
 
 
 def _operations(reduction: Reduce) -> int:

@@ -121,6 +121,8 @@ def check_operand(operand: Operand) -> None:
         )
     if operand.values is not None and operand.values.is_complex():
         raise error_at(f"{tensor.written} is complex", [tensor.span], "pass torch.view_as_real of it")
+    if operand.values is not None and operand.values.dtype == torch.uint64:
+        raise error_at(f"{tensor.written} is uint64, but integers are computed in int64", [tensor.span], "convert it")
     if operand.values is not None and operand.values.is_floating_point() and operand.values.itemsize == 1:
         raise error_at(
             f"{tensor.written} is {describe(operand.values)}", [tensor.span], "convert it to 16 bits or more"
