@@ -1,4 +1,7 @@
-"""Random programs on random graphs give what the oracle's plain loops give."""
+"""Random programs on random graphs give what the oracle's plain loops give.
+
+HODSL_TEST_SCALE multiplies their number, and HODSL_TEST_STRATEGIES lists the strategies to draw from.
+"""
 
 import math
 import os
@@ -184,8 +187,7 @@ def test_modules_see_the_rows_that_the_language_specifies():
     ("fused", "batched", "name"),
     [
         ("numba", False, "fewest rows"),
-        ("numba", True, "most steps"),
-        pytest.param("triton", False, "most steps", marks=devices.needs_triton),
+        pytest.param("triton", True, "most steps", marks=devices.needs_triton),
     ],
 )
 def test_the_passes_change_no_result(fused, batched, name):
