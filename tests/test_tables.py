@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hodsl
 from hodsl import HodslError, SparseTensor
+from hodsl.backends.functions import has_memory
 from hodsl.data import adjacency, all_pairs, edge_rooted, k_hop
 from hodsl.tables import cache, joins, limits, search
 
@@ -201,7 +202,8 @@ def test_tables_die_with_either_pattern(no_collector, dying, backend):
 
 
 def live_bytes():
-    storages = [value.untyped_storage() for value in gc.get_objects() if type(value) is torch.Tensor]
+    tensors = [value for value in gc.get_objects() if type(value) is torch.Tensor and value.layout == torch.strided]
+    storages = [tensor.untyped_storage() for tensor in tensors if has_memory(tensor)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values())
 
 
