@@ -118,10 +118,11 @@ def _count(frame: Frame, messages: Messages, column: Callable[..., Tensor]) -> T
     if not len(length) or not (tests := [(flags, grid) for flags, grid in tests if not flags.all()]):
         return length
     count = torch.zeros_like(length)
+    walks = [(flags, column("first", grid), column("step", grid)) for flags, grid in tests]
     for m in range(int(length.max())):
         passes = inside = length > m
-        for flags, grid in tests:
-            passes = passes & take(flags, (column("first", grid) + m * column("step", grid)) * inside)
+        for flags, first, step in walks:
+            passes = passes & take(flags, (first + m * step) * inside)
         count += passes
     return count
 

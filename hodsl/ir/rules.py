@@ -203,6 +203,10 @@ def walk(expr: Expr) -> Iterator[Expr]:
             pending.extend(reversed(parts(expr)))
 
 
+def loads(expr: Expr) -> list[Load]:
+    return [node for node in walk(expr) if isinstance(node, Load)]
+
+
 def outer_reductions(expr: Expr) -> list[Reduce]:
     if isinstance(expr, Reduce):
         return [expr]
@@ -257,7 +261,7 @@ def reads(step: Step) -> tuple[str, ...]:
     if isinstance(step, Invoke | Part):
         return step.arguments
     assert isinstance(step, Define)
-    return tuple(dict.fromkeys(node.name for node in walk(step.value) if isinstance(node, Load)))
+    return tuple(dict.fromkeys(load.name for load in loads(step.value)))
 
 
 def formulas(step: Step) -> Iterator[Formula]:
@@ -274,6 +278,11 @@ def formulas(step: Step) -> Iterator[Formula]:
 def tested(formulas: Iterable[Formula]) -> set[str]:
     """The tensors whose values decide which tuples there are."""
     return {found.name for formula in formulas for found in mentions(formula) if isinstance(found, Entry)}
+
+
+def observed(steps: Iterable[Step], results: Mapping[str, Stored]) -> set[str]:
+    """The tensors that must exist whole: the results, and those that conditions test."""
+    return {*results, *tested([*results.values(), *(formula for step in steps for formula in formulas(step))])}
 
 
 def without_unused(steps: Iterable[Step], results: Mapping[str, Stored]) -> list[Step]:

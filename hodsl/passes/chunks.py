@@ -62,15 +62,11 @@ def find_chunks(
     return tuple(ordered), tuple(found)
 
 
-def _loads(step: Define) -> list[Load]:
-    return [node for node in rules.walk(step.value) if isinstance(node, Load)]
-
-
 def _tables_read(step: Step) -> list[Stored]:
     """Those of which each tuple goes to one of the step's rows, the longest tuples first."""
     if not isinstance(step, Define) or not step.rows.indices or GRAPH in step.rows.indices:
         return []
-    places = dict.fromkeys(load.at for load in _loads(step))
+    places = dict.fromkeys(load.at for load in rules.loads(step.value))
     fitting = [at for at in places if set(at.indices) > set(step.rows.indices) and distinct(at.indices) == at.indices]
     return sorted(fitting, key=lambda at: -len(at.indices))
 
@@ -92,7 +88,7 @@ def _feeding(last: Step, at: Stored, earlier: Sequence[Step], readers: Mapping[s
         if reader.name not in places:
             return False
         if isinstance(reader, Define):
-            return all(load.at is places[reader.name] for load in _loads(reader) if load.name == name)
+            return all(load.at is places[reader.name] for load in rules.loads(reader.value) if load.name == name)
         return name in _by_row(reader)
 
     for step in reversed(earlier):

@@ -109,5 +109,5 @@ def value_at(step: Define, at: Stored) -> Expr:
 
 def _uses(step: Step) -> Iterable[str]:
     if isinstance(step, Define):
-        return [node.name for node in rules.walk(step.value) if isinstance(node, Load)]
+        return [load.name for load in rules.loads(step.value)]
     return rules.reads(step)

@@ -20,8 +20,7 @@ def optimise(
 ) -> tuple[list[Step], list[str]]:
     """The new steps, and a line on each change."""
     steps = list(steps)
-    tested = rules.tested([*results.values(), *(formula for step in steps for formula in rules.formulas(step))])
-    draft = Draft(steps, {*results, *tested}, taken, insight, model)
+    draft = Draft(steps, rules.observed(steps, results), taken, insight, model)
     for rewrite in PASSES:
         rewrite(draft)
         draft.steps = rules.without_unused(draft.steps, results)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from hodsl.ir import rules
-from hodsl.ir.rules import Apply, Define, Load, Project
+from hodsl.ir.rules import Apply, Define, Project
 from hodsl.passes.draft import Draft
 
 _LINEAR = ("add", "sub", "neg", "cat", "guard", "float")
@@ -20,14 +20,13 @@ def recompute_maps(draft: Draft) -> None:
 
 
 def _is_cheap(draft: Draft, step: Define) -> bool:
-    nodes = list(rules.walk(step.value))
-    loads = [node for node in nodes if isinstance(node, Load) and node.at.indices]
+    loads = [load for load in rules.loads(step.value) if load.at.indices]
     if len(loads) != 1 or step.name not in draft.features or rules.outer_reductions(step.value):
         return False
     maker = draft.maker(loads[0].name)
     return (
         loads[0].at is step.rows
         and not (isinstance(maker, Define) and maker.recomputed)
-        and any(isinstance(node, Apply) and node.operator not in _LINEAR for node in nodes)
+        and any(isinstance(node, Apply) and node.operator not in _LINEAR for node in rules.walk(step.value))
         and draft.count(step.rows) * math.prod(draft.features[step.name][0]) >= 8 * draft.model.rates.open_from
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hodsl.grammar.parser import parse
 from hodsl.ir.logic import as_formula
-from hodsl.ir.rules import Invoke, Step, formulas, tested, without_unused
+from hodsl.ir.rules import Invoke, Step, observed, without_unused
 from hodsl.lowering.lower import Callee, Lowered, Signature, lower
 from hodsl.lowering.names import Kind, resolve
 from hodsl.passes.chunks import Chunked, find_chunks
@@ -46,8 +46,7 @@ class Program:
         if insight:
             draft, rewrites = optimise(draft, results, taken, insight, model)
         steps = plan_steps(draft, taken, model, strategy)
-        conditions = [*results.values(), *(formula for step in steps for formula in formulas(step))]
-        steps, chunked = find_chunks(steps, {*results, *tested(conditions), *lowered.not_masks}, taken, sizes.width)
+        steps, chunked = find_chunks(steps, {*observed(steps, results), *lowered.not_masks}, taken, sizes.width)
         rewrites += [group.report for group in chunked]
         # Other sizes mostly give the same steps, and so the same driver, for other reasons.
         driver = self._driver(signature, steps, chunked, sizes.backend)
